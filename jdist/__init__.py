@@ -1,0 +1,31 @@
+"""SPMD transformations on JAX: write for whole arrays, place some of them, and get the per-device program."""
+
+from jdist import testing
+from jdist._layout.meshes import submeshes
+from jdist._layout.placements import Partial, Placement, Replicate, Shard
+from jdist._partition.rules import register_rule
+from jdist._reshard.collective import Collective
+from jdist._reshard.plan import Plan
+from jdist._surface.checkpoints import load, save
+from jdist._surface.composing import compose
+from jdist._surface.crossing import from_local, local_indices, local_map, to_local
+from jdist._surface.distributing import distribute, distribute_as
+from jdist._surface.dtensor import DTensor
+from jdist._surface.explain import Report, explain
+from jdist._surface.gradients import grad, value_and_grad
+from jdist._surface.local import Local
+from jdist._surface.patterns import by_path, fsdp, placements_like
+from jdist._surface.pictures import visualize
+from jdist._surface.pieces import from_blocks, from_slabs
+from jdist._surface.resharding import annotate, plan, redistribute
+from jdist._surface.spmdize import spmdize
+from jdist._surface.submeshes import from_submeshes, to_submeshes
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Collective", "DTensor", "Local", "Partial", "Placement", "Plan", "Replicate", "Report", "Shard", "annotate",
+    "by_path", "compose", "distribute", "distribute_as", "explain", "from_blocks", "from_local", "from_slabs",
+    "from_submeshes", "fsdp", "grad", "load", "local_indices", "local_map", "placements_like", "plan", "redistribute",
+    "register_rule", "save", "spmdize", "submeshes", "testing", "to_local", "to_submeshes", "value_and_grad", "visualize",
+]

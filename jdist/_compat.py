@@ -1,0 +1,26 @@
+"""All that differs between the JAX versions that jdist supports."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+_OLD = jax.__version_info__ < (0, 11)
+
+
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if _OLD:
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def opened(jaxpr: Any) -> tuple[Any, list[Any]]:
+    """A jaxpr's equations and its constants, whether or not it came closed."""
+    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def must_wait(platform: str) -> bool:
+    """Whether a long queue of calls that hold collectives can deadlock, so that each must be awaited."""
+    return _OLD and platform == "cpu"

@@ -1,0 +1,172 @@
+"""What a program costs along one mesh axis, in bytes received, and the best use of a proposal to lower it."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from jdist._layout.grid import ceil_div
+from jdist._layout.layout import Layout
+from jdist._partition.graph import Graph, Node, Value
+from jdist._partition.mincut import ALWAYS, NEVER, Choices, condition
+from jdist._partition.rules.rule import OWED, OWED_OTHER, WHOLE, Option
+from jdist._reshard.blocks import nbytes
+
+Proposal = dict[Node, Option]
+
+# What each byte that an op touches costs, if the op's rule gives no figure for its work.
+_TOUCH = 1 / 32
+# The same for an op that the user's placements left replicated. Splitting it is worth no collective.
+_IDLE = 1 / 4096
+# A collective's fixed cost; and what a separate gather costs beyond its bytes, against one all-reduce.
+_LATENCY, _SEPARATE = 4, 1 / 16
+# Small leanings, as shares of a value's size: against owing without need, and toward a hinted layout.
+_OWING, _HINT = 1 / 256, 1 / 512
+_UNASKED_WHEN_STRICT = 1000
+
+
+def state_in(layout: Layout, axis: str) -> int:
+    if axis in layout.partial:
+        return OWED if layout.op == "sum" else OWED_OTHER
+    dim = layout.dim_of(axis)
+    return WHOLE if dim is None else dim
+
+
+class AxisCosts:
+    """The option that each node takes along `axis`. Sizes count the cuts that other axes have already made."""
+
+    def __init__(self, graph: Graph, axis: str, earlier: dict[str, Proposal], strict: bool) -> None:
+        self.axis, self.grid, self.k, self.strict = axis, graph.grid, graph.grid.size((axis,)), strict
+        self.earlier = [(graph.grid.size((a,)), chosen) for a, chosen in earlier.items()]
+        self.chosen: Proposal = {}
+        self.state: dict[Value, int] = {}
+        self.demand: dict[Value, Counter[int]] = {}
+        self._work: dict[tuple[Node, Option], float] = {}
+        self._size: dict[Value, float] = {}
+        for node in graph.nodes:
+            self._choose(node, self._first_option(node))
+        self.spread = self._descendants([value for value, state in self.state.items() if state != WHOLE])
+
+    def _first_option(self, node: Node) -> Option:
+        if node.fixed:
+            ins = tuple(state_in(need, self.axis) for need in node.needs)
+            return Option(ins, tuple(state_in(value.layout, self.axis) for value in node.outs))
+        return node.forced.get(self.axis) or Option.whole(len(node.ins), len(node.outs))
+
+    def _choose(self, node: Node, option: Option) -> None:
+        if node in self.chosen:
+            for value, state in zip(node.ins, self.chosen[node].ins, strict=True):
+                self.demand[value][state] -= 1
+        self.chosen[node] = option
+        for value, state in zip(node.ins, option.ins, strict=True):
+            if value not in self.demand:
+                self.demand[value] = Counter()
+            self.demand[value][state] += 1
+        for value, state in zip(node.outs, option.outs, strict=True):
+            self.state[value] = WHOLE if self.axis in value.equal_terms else state
+
+    @staticmethod
+    def _descendants(values: list[Value]) -> set[Node]:
+        """The nodes that depend on what the user sharded or left Partial."""
+        found: set[Node] = set()
+        while values:
+            for node, _ in values.pop().uses:
+                if node not in found:
+                    found.add(node)
+                    values += node.outs
+        return found
+
+    def size(self, value: Value) -> float:
+        """Bytes on one device, over all trips, if this axis leaves it whole."""
+        if value not in self._size:
+            size = nbytes(value.shape, value.dtype) * value.scope.trips
+            if value.producer:
+                index = value.producer.outs.index(value)
+                size /= math.prod(k for k, chosen in self.earlier if chosen[value.producer].outs[index] >= 0)
+            self._size[value] = size
+        return self._size[value]
+
+    def work(self, node: Node, option: Option) -> float:
+        """What `node` itself costs: its arithmetic and memory, and any collectives of its own."""
+        if (node, option) not in self._work:
+            self._work[node, option] = self._weigh(node, option)
+        return self._work[node, option]
+
+    def _weigh(self, node: Node, option: Option) -> float:
+        assert node.rule
+        rule, touched = node.rule, max(nbytes(v.shape, v.dtype) for v in node.ins + node.outs)
+        cuts = [(k, chosen[node].factor) for k, chosen in self.earlier if chosen[node].factor is not None]
+        scale = node.scope.trips / math.prod(k for k, _ in cuts)
+        if node.name == "output":
+            work = touched * _IDLE**2 * (option.ins[0] != WHOLE)
+        else:
+            work = touched * _TOUCH + rule.work if node in self.spread else touched * _IDLE
+        if node.prefers is not None:
+            work = touched * _HINT * (option.outs[0] != state_in(node.prefers, self.axis))
+        elif option.factor is not None and node.name != "output":
+            before = math.prod(k for k, factor in cuts if factor == option.factor)
+            n = max(value.shape[d] for value, d in zip(node.ins + node.outs, option.ins + option.outs, strict=True) if d >= 0)
+            work *= ceil_div(n, before * self.k) / ceil_div(n, before)
+        if option.factor is not None and rule.cost:
+            before = math.prod(k for k, factor in cuts if factor == option.factor)
+            moved = rule.cost(option.factor, before * self.k) * before
+            work += moved and (moved + _LATENCY) * (_UNASKED_WHEN_STRICT if self.strict else 1)
+        return work * scale
+
+    def _terms(self, value: Value, made: set[int], needed: set[int]) -> Iterator[tuple[float, set[int], set[int]]]:
+        """Each cost, with the states of the producer and those of any user that together incur it.
+
+        An all-reduce is charged as a reduce-scatter and a gather. A value is resharded once for all its users.
+        """
+        gather = self.size(value) * (self.k - 1) / self.k
+        owed, wanted_owed = ({s for s in states if s <= OWED} for states in (made, needed))
+        cut = {s for s in made if s >= 0}
+        if wanted_owed and not value.is_zero:
+            yield gather * _OWING, made - owed, wanted_owed
+        unit = _UNASKED_WHEN_STRICT if self.strict and not any(node.asked for node, _ in value.uses) else 1
+        if owed:
+            yield (gather + _LATENCY) * unit, owed, needed - wanted_owed
+        if WHOLE in needed:
+            yield gather * unit, owed | cut, {WHOLE}
+            yield (gather * _SEPARATE + _LATENCY) * unit, cut, {WHOLE}
+        for dim in needed - wanted_owed - {WHOLE}:
+            yield (gather / self.k + _LATENCY) * unit, cut - {dim}, {dim}
+
+    def adopt(self, proposal: Proposal) -> bool:
+        """Takes the part of `proposal` that lowers the cost most, and tells whether there was one."""
+        nodes = [node for node, option in proposal.items() if option != self.chosen[node]]
+        choices = Choices(len(nodes))
+        makers: dict[Value, tuple[int, int]] = {}
+        users: dict[Value, list[tuple[int, int, int]]] = {}
+        for choice, node in enumerate(nodes, 2):
+            old, new = self.chosen[node], proposal[node]
+            choices.charge(choice, self.work(node, new) - self.work(node, old))
+            for value, before, after in zip(node.ins, old.ins, new.ins, strict=True):
+                if before != after:
+                    users.setdefault(value, []).append((choice, before, after))
+            for value, after in zip(node.outs, new.outs, strict=True):
+                makers[value] = choice, after
+                users.setdefault(value, [])
+        for value, moving in users.items():
+            before = self.state.get(value, WHOLE)
+            maker, after = makers.get(value, (0, before))
+            counts = dict(self.demand.get(value, ()))
+            for _, old_state, _ in moving:
+                counts[old_state] -= 1
+            staying = {state for state, count in counts.items() if count}
+            needed = staying.union(*(states for _, *states in moving))
+            for cost, made, wanted in self._terms(value, {before, after}, needed):
+                first = condition(maker, before in made, after in made)
+                if first != NEVER and wanted:
+                    others = [ALWAYS] if staying & wanted else [condition(c, a in wanted, b in wanted) for c, a, b in moving]
+                    choices.charge_if_any(first, others, cost)
+        taken = choices.best()
+        for choice in taken:
+            self._choose(nodes[choice - 2], proposal[nodes[choice - 2]])
+        return bool(taken)
+
+    def total(self) -> float:
+        cost = sum(self.work(node, option) for node, option in self.chosen.items() if node.rule and not node.fixed)
+        for value, demand in self.demand.items():
+            terms = self._terms(value, {self.state.get(value, WHOLE)}, {s for s, count in demand.items() if count})
+            cost += sum(charge for charge, made, wanted in terms if made and wanted)
+        return cost

@@ -1,0 +1,221 @@
+"""Chooses a reshard's steps: slice, reduce, move, gather, and last of all start to owe."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+
+from jdist._layout.grid import Axes, Grid, Shape
+from jdist._layout.layout import Dims, Layout, block_shape, flat
+from jdist._reshard import blocks, steps
+from jdist._reshard.exchange import exchange
+from jdist._reshard.plan import Plan
+from jdist._reshard.route import nested, route
+from jdist._reshard.steps import Step
+
+# Latency: one more collective must save this many bytes, and this share of a block.
+_LATENCY_BYTES, _LATENCY_SHARE = 32, 0.005
+# Limits, which a plan passes only if every other plan does. Rounds grow with the mesh, so large ones get fewer.
+_MOST_BLOCKS, _MOST_COLLECTIVES, _MOST_ON_SMALL_MESHES, _LARGE_MESH = 4, 8, 16, 64
+# How many reduced layouts and stopovers are planned in full.
+_SHORTLIST = 4
+
+Steps = tuple[Step, ...]
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_reshard(shape: Shape, dtype: Any, grid: Grid, src: Layout, dst: Layout, reduce_dtype: Any = None) -> Plan:
+    """The cheapest plan found. Reductions run in `reduce_dtype`, if one is given."""
+    search = _Search(shape, grid)
+    begin, end = src.only(grid.active), dst.only(grid.active)
+    if not math.prod(shape):
+        block = search.block(end.dims)
+        empty = Step("slice", (), block, lambda x: blocks.full(block, 0, x.dtype))
+        return Plan(shape, dtype, grid, src, dst, ((empty, dtype),))
+    kept = tuple(a for a in begin.partial if a in end.partial and begin.op == end.op)
+    paid, owed = (tuple(a for a in layout.partial if a not in kept) for layout in (begin, end))
+    wide = reduce_dtype if reduce_dtype and jnp.issubdtype(dtype, jnp.floating) else dtype
+
+    def plans() -> Iterator[Plan]:
+        for reduce, middle in search.reductions(begin.dims, end.dims, paid, begin.op):
+            for move in search.endings(middle, end.dims, owed, end.op, dtype):
+                typed = [(step, wide) for step in reduce] + [(step, dtype) for step in move]
+                yield Plan(shape, dtype, grid, src, dst, tuple(typed))
+
+    def cost(plan: Plan) -> tuple[bool, float, int]:
+        count = len(plan.collectives)
+        too_much = count > search.most_collectives or plan.peak_bytes > _MOST_BLOCKS * plan.block_bytes
+        return too_much, plan.bytes + count * (_LATENCY_BYTES + _LATENCY_SHARE * plan.block_bytes), len(plan.steps)
+
+    return min(plans(), key=cost)
+
+
+def _suffixes(short: Dims, long: Dims) -> Dims:
+    return tuple(b[len(a) :] for a, b in zip(short, long, strict=True))
+
+
+@dataclass(frozen=True)
+class _Search:
+    """The ways to reshard one array. Of two that cost the same, the one yielded first is taken."""
+
+    shape: Shape
+    grid: Grid
+
+    @property
+    def most_collectives(self) -> int:
+        return _MOST_COLLECTIVES if math.prod(self.grid.sizes) >= _LARGE_MESH else _MOST_ON_SMALL_MESHES
+
+    def block(self, dims: Dims) -> Shape:
+        return block_shape(self.shape, dims, self.grid)
+
+    def refines(self, d: int, coarse: Axes, fine: Axes) -> bool:
+        """Whether each block of dim `d` under `fine` lies in the same device's block under `coarse`."""
+        if fine[: len(coarse)] != coarse:
+            return False
+        (big,), (small,) = (block_shape(self.shape[d : d + 1], (axes,), self.grid) for axes in (coarse, fine))
+        return not coarse or big == small * self.grid.size(fine[len(coarse) :])
+
+    def extended(self, dims: Dims, toward: Dims, free: set[str]) -> Dims:
+        """`dims`, with each dim cut further as `toward` cuts it, as far as `free` axes do that."""
+
+        def longest(d: int) -> Axes:
+            prefixes = (toward[d][:n] for n in range(len(toward[d]), len(dims[d]), -1))
+            fits = (p for p in prefixes if self.refines(d, dims[d], p) and free >= set(p[len(dims[d]) :]))
+            return next(fits, dims[d])
+
+        return tuple(map(longest, range(len(dims))))
+
+    def sliced(self, coarse: Dims, fine: Dims) -> Steps:
+        return () if coarse == fine else (steps.slice_(_suffixes(coarse, fine), self.grid, self.block(fine)),)
+
+    def gathered(self, fine: Dims, coarse: Dims) -> Steps:
+        if coarse == fine:
+            return ()
+        return (steps.gather(_suffixes(coarse, fine), self.grid, self.block(fine), self.block(coarse)),)
+
+    def reductions(self, src: Dims, dst: Dims, paid: Axes, op: str) -> Iterator[tuple[Steps, Dims]]:
+        """Ways to pay along `paid`, each with the layout that it leaves."""
+        if not paid:
+            yield (), src
+            return
+        free = set(flat(dst)) - set(flat(src)) - set(paid)
+        for first in dict.fromkeys([self.extended(src, dst, free), self._cut_by(src, dst, free)]):
+            scatters = [self.extended(first, dst, set(paid)), self._cut_by(first, dst, set(paid) & set(flat(dst)))]
+            largest = sorted(range(len(src)), key=lambda d: -self.block(first)[d])[:_SHORTLIST]
+            scatters += [blocks.replaced(first, d, first[d] + paid) for d in largest if first != dst]
+            for middle in dict.fromkeys(scatters):
+                scatter = self._scatter(first, middle, op)
+                if scatter is not None:
+                    rest = tuple(a for a in paid if a not in flat(middle))
+                    reduce = (steps.all_reduce(rest, op, self.grid, self.block(middle)),) if rest else ()
+                    yield self.sliced(src, first) + scatter + reduce, middle
+
+    def _cut_by(self, dims: Dims, toward: Dims, axes: set[str]) -> Dims:
+        """`dims`, with each of `axes` made a minor axis of the dim that it cuts in `toward`, if blocks nest."""
+        longer = [old + tuple(a for a in new if a in axes) for old, new in zip(dims, toward, strict=True)]
+        return tuple(new if self.refines(d, dims[d], new) else dims[d] for d, new in enumerate(longer))
+
+    def _scatter(self, coarse: Dims, fine: Dims, op: str) -> Steps | None:
+        if coarse == fine:
+            return ()
+        cuts, block = _suffixes(coarse, fine), self.block(fine)
+        scatter = steps.reduce_scatter(cuts, op, self.grid, block)
+        shifted = [not self.refines(d, coarse[d], fine[d]) for d in range(len(fine))]
+        if not any(shifted):
+            return (scatter,)
+        # Uneven blocks do not nest, so first shift the terms' edges to where the finer blocks have theirs.
+        over = self.grid.ordered(a for axes, shift in zip(coarse, shifted, strict=True) if shift for a in axes)
+        if self.grid.size(over) > _LARGE_MESH:
+            return None
+        before, layout = self.block(coarse), Layout(coarse).only(over)
+        after = tuple(block[d] * self.grid.size(cuts[d]) if shifted[d] else n for d, n in enumerate(before))
+        sizes = tuple(self.shape[d] if shifted[d] else n for d, n in enumerate(before))
+        have, want = (layout.boxes(sizes, self.grid, over, b) for b in (before, after))
+        shift = exchange(have, want, over, after, most_rounds=self.most_collectives)
+        return shift and (shift, scatter)
+
+    def endings(self, src: Dims, dst: Dims, owed: Axes, op: str, dtype: Any) -> Iterator[Steps]:
+        """Ways to reach `dst`, Partial along `owed`. An axis that cuts `src` becomes Partial without a move."""
+        block = self.block(dst)
+        cutting = self.grid.ordered(set(owed) & set(flat(src)))
+
+        def owe(axes: Axes) -> Steps:
+            rest = tuple(a for a in owed if a not in axes)
+            return (steps.owe(rest, op, block),) if rest else ()
+
+        for last in dict.fromkeys([self._cut_by(dst, src, set(cutting)), dst]):
+            cuts = _suffixes(dst, last)
+            spread = (steps.spread(cuts, op, self.grid, self.block(last), block),) if last != dst else ()
+            for move in self.moves(src, last):
+                yield move + spread + owe(flat(cuts))
+        if cutting and (within := self._exchange(src, dst, cutting, blocks.identity(op, dtype))):
+            run = within.run
+            within = dataclasses.replace(within, run=lambda x: run(steps.as_term(x, cutting, op, self.grid)))
+            yield (within, *owe(cutting))
+
+    def moves(self, src: Dims, dst: Dims) -> Iterator[Steps]:
+        first = self.extended(src, dst, set(flat(dst)) - set(flat(src)))
+        last = self.extended(dst, first, set(flat(first)) - set(flat(dst)))
+        start, finish = self.sliced(src, first), self.gathered(last, dst)
+        if first == last:
+            yield start + finish
+            return
+        native = self._all_to_all(first, last)
+        if native and not finish:
+            yield (*start, native)
+            return
+        if native:
+            yield (*start, native, *finish)
+        for target, rest in {last: finish, dst: ()}.items():
+            if rounds := self._exchange(src, target):
+                yield (rounds, *rest)
+            if nested(first, target, self.grid):
+                yield (*start, self._leg(first, target), *rest)
+        if not nested(first, dst, self.grid):
+            for stop in self._stopovers(first, dst):
+                yield (*start, self._leg(first, stop), self._leg(stop, dst))
+
+    def _leg(self, src: Dims, dst: Dims) -> Step:
+        return self._all_to_all(src, dst) or route(self.shape, src, dst, self.grid)
+
+    def _all_to_all(self, src: Dims, dst: Dims) -> Step | None:
+        pairs = enumerate(zip(src, dst, strict=True))
+        if set(flat(src)) != set(flat(dst)) or not all(self.refines(d, *sorted(pair, key=len)) for d, pair in pairs):
+            return None
+        return steps.all_to_all(_suffixes(src, dst), _suffixes(dst, src), self.grid, self.block(src), self.block(dst))
+
+    def _exchange(self, src: Dims, dst: Dims, within: Axes = (), fill: Any = 0) -> Step | None:
+        # An axis that cuts a dim in the same way on both sides needs no place in the tables.
+        same = [s == t for s, t in zip(src, dst, strict=True)]
+        over = self.grid.ordered(a for s, t, skip in zip(src, dst, same, strict=True) if not skip for a in s + t)
+        if self.grid.size(over) > _LARGE_MESH:
+            return None
+        sizes = tuple(b if skip else n for n, b, skip in zip(self.shape, self.block(src), same, strict=True))
+        have, want = (Layout(dims).only(over).boxes(sizes, self.grid, over) for dims in (src, dst))
+        groups = self.grid.index(within, over)
+        return exchange(have, want, over, self.block(dst), most_rounds=self.most_collectives, groups=groups, fill=fill)
+
+    def _stopovers(self, src: Dims, dst: Dims) -> list[Dims]:
+        """Layouts that nest with both ends, which do not nest with each other. All axes on one dim always does."""
+        axes = self.grid.ordered(flat(src) + flat(dst))
+        dims = sorted(range(len(src)), key=lambda d: -self.shape[d])[:_SHORTLIST]
+        choices = [(d,) * len(axes) for d in dims] + [*itertools.islice(itertools.product(dims, repeat=len(axes)), 256)]
+        stops = []
+        for choice, end in itertools.product(choices, (src, dst)):
+            order = [dict.fromkeys(end[d] + flat(end) + axes) for d in range(len(src))]
+            stop = tuple(tuple(a for a in order[d] if choice[axes.index(a)] == d) for d in range(len(src)))
+            if nested(src, stop, self.grid) and nested(stop, dst, self.grid):
+                stops.append(stop)
+
+        def promise(stop: Dims) -> tuple[float, int]:
+            shifts = sum(
+                not self.refines(d, *sorted((end[d], stop[d]), key=len)) for end in (src, dst) for d in range(len(src))
+            )
+            return round(math.log(math.prod(self.block(stop))), 1), shifts
+
+        return sorted(dict.fromkeys(stops), key=promise)[:_SHORTLIST]

@@ -1,0 +1,143 @@
+"""A reshard in a fixed number of collectives on a mesh of any size: all-to-all, permute, all-gather.
+
+It serves where, in each dim, one of the two block counts divides the other. The coarser cut of every dim
+then divides the array in cells, and within a cell each source block meets each target block in one tile.
+The devices that hold a cell swap tiles by an all-to-all, a permute takes the results to the devices that want
+them, and replicas of the target, which each fetched a share, gather.
+"""
+
+import math
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jdist._layout.grid import Axes, Grid, Shape, ceil_div
+from jdist._layout.layout import Dims, block_shape, flat
+from jdist._reshard import blocks, wire
+from jdist._reshard.steps import Send, Step
+
+
+@dataclass(frozen=True)
+class _Nesting:
+    """How the fine blocks of one dim lie in its coarse blocks, which `axes` cut.
+
+    A fine block belongs to the coarse block in which it starts, at `slot % ratio`. On an uneven dim it can reach
+    up to `halo` positions into the next one, and the first of a coarse block starts at `offset`.
+    """
+
+    axes: Axes
+    coarse: int
+    fine: int
+    ratio: int
+    slot: np.ndarray
+    offset: np.ndarray
+    halo: int
+
+    @staticmethod
+    def of(n: int, axes: Axes, fine_count: int, grid: Grid) -> "_Nesting":
+        count = grid.size(axes)
+        coarse, fine, ratio = ceil_div(n, count), ceil_div(n, fine_count), fine_count // count
+        filled = np.arange(ceil_div(n, fine))
+        owner, first = filled * fine // coarse, -(-np.arange(count) * coarse // fine)
+        slot = owner * ratio + filled - first[owner]
+        slot = np.concatenate([slot, np.setdiff1d(np.arange(fine_count), slot, assume_unique=True)])
+        halo = max(0, int((np.minimum((filled + 1) * fine, n) - (owner + 1) * coarse).max()))
+        return _Nesting(axes, coarse, fine, ratio, slot, first * fine - np.arange(count) * coarse, halo)
+
+    def _shift(self, x: Array, by: int, grid: Grid) -> Array:
+        over = grid.ordered(self.axes)
+        device = np.argsort(grid.index(self.axes, over)).tolist()
+        pairs = zip(device[:-1], device[1:], strict=True) if by > 0 else zip(device[1:], device[:-1], strict=True)
+        return wire.permute(x, over, list(pairs))
+
+    def to_slots(self, x: Array, dim: int, grid: Grid) -> Array:
+        """From a coarse block to its fine blocks, end to end."""
+        if self.halo:
+            x = jnp.concatenate([x, self._shift(blocks.resize_dim(x, dim, self.halo), -1, grid)], dim)
+        x = blocks.resize_dim(x, dim, int(self.offset.max()) + self.ratio * self.fine)
+        return blocks.window_dim(x, dim, blocks.lookup(self.offset, self.axes), self.ratio * self.fine)
+
+    def from_slots(self, x: Array, dim: int, grid: Grid) -> Array:
+        """The inverse of `to_slots`."""
+        if not self.halo:
+            return blocks.resize_dim(x, dim, self.coarse)
+        offset = blocks.lookup(self.offset, self.axes)
+        x = jnp.roll(blocks.resize_dim(x, dim, self.coarse + self.halo), offset, dim)
+        head = self._shift(blocks.window_dim(x, dim, self.coarse, self.halo), 1, grid)
+        early = blocks.along(blocks.indices(self.coarse, ()) < offset, dim, x.ndim)
+        return blocks.select(early, *(blocks.resize_dim(part, dim, self.coarse) for part in (head, x)))
+
+
+def nested(src: Dims, dst: Dims, grid: Grid) -> bool:
+    counts = [(grid.size(s), grid.size(t)) for s, t in zip(src, dst, strict=True)]
+    return all(max(pair) % min(pair) == 0 for pair in counts)
+
+
+def route(shape: Shape, src: Dims, dst: Dims, grid: Grid) -> Step:
+    axes = grid.ordered(flat(src) + flat(dst))
+    devices = grid.size(axes)
+    split = [max(1, grid.size(t) // grid.size(s)) for s, t in zip(src, dst, strict=True)]
+    merge = [max(1, grid.size(s) // grid.size(t)) for s, t in zip(src, dst, strict=True)]
+    nestings = [
+        _Nesting.of(n, min(s, t, key=grid.size), max(grid.size(s), grid.size(t)), grid)
+        for n, s, t in zip(shape, src, dst, strict=True)
+    ]
+
+    def locate(dims: Dims, ratios: list[int]) -> tuple[np.ndarray, np.ndarray, Axes]:
+        """Each device's cell, the place of its block in that cell, and the axes along which it has replicas."""
+        cell = place = np.zeros(devices, int)
+        for cut, ratio, nesting in zip(dims, ratios, nestings, strict=True):
+            index = nesting.slot[grid.index(cut, axes)] if ratio > 1 else grid.index(cut, axes)
+            cell, place = cell * grid.size(nesting.axes) + index // ratio, place * ratio + index % ratio
+        return cell, place, tuple(a for a in axes if a not in flat(dims))
+
+    src_cell, src_place, src_copies = locate(src, merge)
+    dst_cell, dst_place, dst_copies = locate(dst, split)
+    senders = math.prod(merge)
+    sharing = dst_copies if senders > 1 else ()
+    shares = grid.size(sharing)
+
+    # Each device first gets the share that `client` wants: its own, if it holds that cell.
+    client, away = np.arange(devices), np.flatnonzero(src_cell != dst_cell)
+    client[away[np.argsort(src_cell[away], kind="stable")]] = away[np.argsort(dst_cell[away], kind="stable")]
+    groups = np.lexsort((src_place, grid.index(src_copies, axes), src_cell)).reshape(-1, senders)
+    rows = (dst_place * shares + grid.index(sharing, axes))[client][groups]
+    group_of = np.argsort(groups.ravel()) // senders
+    tile = tuple(nesting.fine for nesting in nestings)
+    share = ceil_div(math.prod(tile), shares)
+
+    def run(x: Array) -> Array:
+        for d in np.flatnonzero(np.array(split) > 1).tolist():
+            x = nestings[d].to_slots(x, d, grid)
+        x = blocks.unfold(x, split, tile).reshape(math.prod(split), -1)
+        x = blocks.resize_dim(x, 1, shares * share).reshape(-1, share)
+        if len(x) != senders or (rows != np.arange(senders)).any():
+            x = x[jnp.asarray(rows, np.int32)[blocks.lookup(group_of, axes)]]
+        if senders > 1:
+            x = wire.all_to_all(x, axes, groups=groups.tolist())
+        if len(away):
+            x = wire.permute(x, axes, list(enumerate(client.tolist())))
+        if sharing:
+            x = wire.all_gather(x, sharing, 1)
+        x = blocks.fold(blocks.resize_dim(x, 1, math.prod(tile)).reshape(senders, *tile), merge)
+        for d in np.flatnonzero(np.array(merge) > 1).tolist():
+            x = nestings[d].from_slots(x, d, grid)
+        return x
+
+    def halos(start: Shape, ratios: list[int], after: list[int]) -> list[Send]:
+        sends, now = [], list(start)
+        for d, nesting in enumerate(nestings):
+            if ratios[d] > 1 and nesting.halo:
+                sends.append(Send("permute", grid.ordered(nesting.axes), math.prod(now) // now[d] * nesting.halo, 2))
+            now[d] = after[d]
+        return sends
+
+    block, size = block_shape(shape, dst, grid), senders * share
+    sends = halos(block_shape(shape, src, grid), split, [k * n for k, n in zip(split, tile, strict=True)])
+    sends += [Send("all_to_all", axes, size, senders)] * (senders > 1)
+    sends += [Send("permute", axes, size, devices)] * (len(away) > 0)
+    sends += [Send("all_gather", sharing, size, shares)] * (shares > 1)
+    sends += halos(tuple(k * n for k, n in zip(merge, tile, strict=True)), merge, list(block))
+    return Step("route", axes, block, run, tuple(sends), (size, size, size * shares))

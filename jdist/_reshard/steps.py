@@ -1,0 +1,145 @@
+"""The steps of a plan that are local, or one native collective over named axes."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jdist._layout.grid import Axes, Grid, Shape, ceil_div
+from jdist._layout.layout import Dims, flat
+from jdist._reshard import blocks, wire
+
+
+@dataclass(frozen=True)
+class Send:
+    """One collective of a step: each of `devices` puts in an operand of `size` elements."""
+
+    kind: str
+    axes: Axes
+    size: int
+    devices: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """`run` turns a block into one of shape `block`, through `buffers` of these sizes, one after another."""
+
+    name: str
+    axes: Axes
+    block: Shape
+    run: Callable[[Array], Array]
+    sends: tuple[Send, ...] = ()
+    buffers: tuple[int, ...] = ()
+
+
+def _native(kind: str, axes: Axes, grid: Grid, size: int, block: Shape, run: Callable[[Array], Array]) -> Step:
+    return Step(kind, axes, block, run, (Send(kind, axes, size, grid.size(axes)),))
+
+
+def _counts(cuts: Dims, grid: Grid) -> list[int]:
+    return [grid.size(axes) for axes in cuts]
+
+
+def _only_dim(cuts: Dims) -> int | None:
+    dims = [d for d, axes in enumerate(cuts) if axes]
+    return dims[0] if len(dims) == 1 else None
+
+
+def _starts(cuts: Dims, block: Shape) -> list[Any]:
+    return [blocks.position(axes) * n if axes else 0 for axes, n in zip(cuts, block, strict=True)]
+
+
+def _covered(cuts: Dims, grid: Grid, block: Shape) -> list[int]:
+    return [k * n for k, n in zip(_counts(cuts, grid), block, strict=True)]
+
+
+def slice_(cuts: Dims, grid: Grid, block: Shape) -> Step:
+    """Keeps this device's share of each dim d along `cuts[d]`."""
+
+    def run(x: Array) -> Array:
+        return blocks.window(blocks.resize(x, _covered(cuts, grid, block)), _starts(cuts, block), block)
+
+    return Step("slice", flat(cuts), block, run)
+
+
+def gather(cuts: Dims, grid: Grid, before: Shape, block: Shape) -> Step:
+    def run(x: Array) -> Array:
+        return blocks.resize(blocks.fold(wire.all_gather(x, flat(cuts)), _counts(cuts, grid)), block)
+
+    return _native("all_gather", flat(cuts), grid, math.prod(before), block, run)
+
+
+def all_to_all(split: Dims, concat: Dims, grid: Grid, before: Shape, block: Shape) -> Step:
+    """The axes leave the dims of `concat` and cut those of `split`."""
+    axes, leaving = flat(split), flat(concat)
+    tile = tuple(new if cut else old for cut, old, new in zip(split, before, block, strict=True))
+
+    def run(x: Array) -> Array:
+        tiles = wire.all_to_all(blocks.unfold(x, _counts(split, grid), tile), axes)
+        if axes != leaving:
+            tiles = tiles.reshape(*[grid.size((a,)) for a in axes], *tile)
+            tiles = jnp.moveaxis(tiles, [axes.index(a) for a in leaving], range(len(axes))).reshape(-1, *tile)
+        return blocks.resize(blocks.fold(tiles, _counts(concat, grid)), block)
+
+    size = grid.size(axes) * math.prod(tile)
+    return Step("all_to_all", axes, block, run, (Send("all_to_all", axes, size, grid.size(axes)),), (size, size))
+
+
+def reduce_scatter(cuts: Dims, op: str, grid: Grid, block: Shape) -> Step:
+    axes, dim, native = flat(cuts), _only_dim(cuts), op in ("sum", "avg")
+
+    def run(x: Array) -> Array:
+        if native and dim is not None:
+            return wire.sum_scatter(blocks.resize(x, _covered(cuts, grid, block)), axes, dim, op)
+        tiles = blocks.unfold(x, _counts(cuts, grid), block)
+        if native:
+            return wire.sum_scatter(tiles, axes, 0, op)[0]
+        return wire.reduce_stack(wire.all_to_all(tiles, axes), op)
+
+    kind = "reduce_scatter" if native else "all_to_all"
+    return _native(kind, axes, grid, grid.size(axes) * math.prod(block), block, run)
+
+
+def all_reduce(axes: Axes, op: str, grid: Grid, block: Shape) -> Step:
+    size, k = math.prod(block), grid.size(axes)
+    if op != "prod":
+        return _native("all_reduce", axes, grid, size, block, lambda x: wire.all_reduce(x, axes, op))
+    share = ceil_div(size, k)
+    if size <= 2 * share:
+        return _native("all_gather", axes, grid, size, block, lambda x: wire.reduce_stack(wire.all_gather(x, axes), op))
+    scatter = reduce_scatter((axes,), op, grid, (share,))
+    collect = gather((axes,), grid, (share,), (size,))
+
+    def run(x: Array) -> Array:
+        return collect.run(scatter.run(x.reshape(-1))).reshape(block)
+
+    return Step("all_reduce", axes, block, run, scatter.sends + collect.sends, (k * share, share))
+
+
+def as_term(x: Array, axes: Axes, op: str, grid: Grid) -> Array:
+    """The term that gives `x` when all other terms are the identity."""
+    return x * grid.size(axes) if op == "avg" else x
+
+
+def spread(cuts: Dims, op: str, grid: Grid, before: Shape, block: Shape) -> Step:
+    """From Shard to Partial: each device's term is its own block, amid the identity of `op`."""
+
+    def run(x: Array) -> Array:
+        term = blocks.full(tuple(_covered(cuts, grid, before)), blocks.identity(op, x.dtype), x.dtype)
+        return blocks.resize(blocks.paste(term, as_term(x, flat(cuts), op, grid), _starts(cuts, before)), block)
+
+    return Step("spread", flat(cuts), block, run)
+
+
+def owe(axes: Axes, op: str, block: Shape) -> Step:
+    """From Replicate to Partial. The first device keeps the value, so that the reduction gives the same bits."""
+
+    def run(x: Array) -> Array:
+        if op not in ("sum", "prod"):
+            return x
+        return blocks.select(blocks.position(axes) == 0, x, blocks.identity(op, x.dtype))
+
+    return Step("owe", axes, block, run)

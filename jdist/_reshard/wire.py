@@ -1,0 +1,73 @@
+"""`lax` collectives that take every dtype, move it at its own width, and keep NaN."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jdist._layout.grid import Axes
+from jdist._layout.hosts import is_key
+
+
+def _as_bits(move: Callable[[Array], Array], x: Array) -> Array:
+    if is_key(x.dtype):
+        return jax.random.wrap_key_data(move(jax.random.key_data(x)), impl=jax.random.key_impl(x))
+    if jnp.issubdtype(x.dtype, jnp.floating) and (bits := jnp.finfo(x.dtype).bits) < 32:
+        # XLA widens narrow floats on some back ends, even where it only moves them.
+        return lax.bitcast_convert_type(move(lax.bitcast_convert_type(x, jnp.dtype(f"uint{bits}"))), x.dtype)
+    return move(x)
+
+
+def all_gather(x: Array, axes: Axes, dim: int | None = None) -> Array:
+    """Concatenates along `dim`, or stacks along a new first dim."""
+    return _as_bits(lambda x: lax.all_gather(x, axes, axis=dim or 0, tiled=dim is not None), x)
+
+
+def all_to_all(x: Array, axes: Axes, split: int = 0, concat: int = 0, groups: Any = None) -> Array:
+    return _as_bits(lambda x: lax.all_to_all(x, axes, split, concat, tiled=True, axis_index_groups=groups), x)
+
+
+def permute(x: Array, axes: Axes, pairs: Sequence[tuple[int, int]]) -> Array:
+    """`axes` must be in mesh order, which is how `ppermute` numbers devices."""
+    return _as_bits(lambda x: lax.ppermute(x, axes, pairs), x)
+
+
+def reduce_stack(terms: Array, op: str) -> Array:
+    """Reduces the first dim, locally."""
+    if op in ("sum", "prod"):
+        return getattr(jnp, op)(terms, axis=0, dtype=terms.dtype)
+    return getattr(jnp, "mean" if op == "avg" else op)(terms, axis=0)
+
+
+def all_reduce(x: Array, axes: Axes, op: str) -> Array:
+    """For every op but prod, which XLA's collectives do not offer through `lax`."""
+    if op in ("sum", "avg"):
+        return _summed(lambda x: lax.psum(x, axes), x, axes, op)
+    extreme = lax.pmax if op in ("max", "any") else lax.pmin
+    if x.dtype == jnp.bool_:
+        return extreme(x.astype(np.uint8), axes).astype(bool)
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        return extreme(x, axes)
+    if x.dtype.itemsize == 1:
+        return all_reduce(x.astype(np.float16), axes, op).astype(x.dtype)
+    # The float collectives drop NaN on some devices. Integers in the same order, with NaN outermost, do not.
+    ints = jnp.iinfo(jnp.dtype(f"int{8 * x.dtype.itemsize}"))
+
+    def reorder(bits: Array) -> Array:
+        return jnp.where(bits < 0, bits ^ ints.dtype.type(ints.max), bits)
+
+    nan = ints.dtype.type(ints.max if op == "max" else ints.min)
+    ordered = jnp.where(jnp.isnan(x), nan, reorder(lax.bitcast_convert_type(x, ints.dtype)))
+    return lax.bitcast_convert_type(reorder(extreme(ordered, axes)), x.dtype)
+
+
+def sum_scatter(x: Array, axes: Axes, dim: int, op: str) -> Array:
+    return _summed(lambda x: lax.psum_scatter(x, axes, scatter_dimension=dim, tiled=True), x, axes, op)
+
+
+def _summed(add: Callable[[Array], Array], x: Array, axes: Axes, op: str) -> Array:
+    # Dividing first keeps a mean of large float16 terms finite.
+    return add(x / lax.axis_size(axes) if op == "avg" else x)

@@ -1,0 +1,97 @@
+"""`DTensor`: a whole array with placements on a mesh."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jdist._layout.grid import Grid
+from jdist._layout.hosts import host_blocks
+from jdist._layout.layout import Layout
+from jdist._partition import tracing
+from jdist._surface.composing import compose
+from jdist._surface.entering import entered
+from jdist._surface.hosting import has_values, unhosted
+from jdist._surface.operators import Operators
+from jdist._surface.pictures import visualize
+from jdist._surface.resharding import reshard
+from jdist._surface.spmdize import eager
+from jdist._surface.stored import Stored
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class DTensor(Stored, Operators):
+    """A whole array with placements on a mesh. Make one with `distribute` or `from_blocks`.
+
+    It has NumPy's operators and usual methods, each a cached `spmdize`, and `jnp` functions accept it.
+    As a pytree its one leaf is its storage.
+
+    >>> x = jdist.distribute(np.arange(10.0), mesh, {"tp": Shard(0)})
+    >>> x.shape, x.local_shape, x.placements
+    ((10,), (3,), (Replicate(), Shard(0)))
+    >>> float((2 * x).sum())
+    90.0
+    """
+
+    __slots__ = ()
+
+    def _apply(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if args and hasattr(type(args[0]), "_block"):
+            return args[0].map(lambda block, whole: fn(whole, block), self)
+        return eager(fn)(self, *args, **kwargs)
+
+    @property
+    def array(self) -> jax.Array:
+        """The whole value as a `jax.Array`, differentiably. Sums are paid, and uneven dims gathered."""
+        if trace := tracing.current():
+            return entered(self, trace)
+        x = unhosted(self) if has_values(self._storage) else self
+        padded = x._layout.padded(x.shape, Grid.of(x.mesh))
+        layout = Layout(tuple(axes if p == n else () for axes, p, n in zip(x._layout.dims, padded, x.shape, strict=True)))
+        return reshard(x, "x", layout, x._host_mesh)._typed_storage()
+
+    def blocks(self) -> list[np.ndarray]:
+        """The block of each of this process's devices, in mesh order and without padding."""
+        x = unhosted(self) if has_values(self._storage) else self
+        return [block for _, _, block in host_blocks(x._on_devices("blocks"), x.shape, x._layout)]
+
+    def block_until_ready(self) -> "DTensor":
+        jax.block_until_ready(self._storage)
+        return self
+
+    def item(self) -> Any:
+        return compose(self).item()
+
+    def tolist(self) -> Any:
+        return compose(self).tolist()
+
+    def __jax_array__(self) -> jax.Array:
+        return self.array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(compose(self), dtype)
+
+    def __bool__(self) -> bool:
+        return bool(compose(self))
+
+    def __int__(self) -> int:
+        return int(compose(self))
+
+    def __float__(self) -> float:
+        return float(compose(self))
+
+    def __format__(self, spec: str) -> str:
+        return format(compose(self), spec) if spec else repr(self)
+
+    def __repr__(self) -> str:
+        try:
+            return f"DTensor({self._layout.describe(self.shape, self.dtype)} on {Grid.of(self.mesh)})"
+        except (ValueError, AttributeError):
+            return f"DTensor(storage of type {type(self._storage).__name__})"
+
+    def _repr_html_(self) -> str:
+        return visualize(self).svg()
+
+
+Stored.public = DTensor

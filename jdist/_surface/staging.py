@@ -1,0 +1,184 @@
+"""One spmdized function, traced and planned for one signature of its arguments."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import AbstractMesh, Mesh
+
+from jdist._layout.grid import AnyMesh, Grid
+from jdist._layout.meshes import same_mesh, storage_mesh, with_types
+from jdist._layout.parse import layout_of_array
+from jdist._layout.storage import Spec, is_traced
+from jdist._partition import tracing
+from jdist._partition.differentiate import call
+from jdist._partition.program import Settings
+from jdist._partition.results import Request
+from jdist._partition.traced import Traced, merge, pick
+from jdist._surface.arguments import argument_names, aval_of, data_of, is_dynamic, locate, peers
+from jdist._surface.entering import OtherMeshError, note_home, on_mesh
+from jdist._surface.hosting import is_eager, unhosted
+from jdist._surface.stored import Form, Stored, is_stored
+from jdist._surface.trees import is_array, leaves_with_names
+
+_NO_MESH = AbstractMesh((), ())
+
+
+class Options(NamedTuple):
+    mesh: AnyMesh | None = None
+    strict: bool = False
+    wraps: bool = False  # Whether results are DTensors even if only plain arrays went in.
+    floats: bool = True  # Whether Python floats are traced.
+    shared: bool = True  # Whether the program may be one that was planned before, with other source lines.
+
+
+class Staged:
+    def __init__(self, body: Callable[..., Any], named: Any, treedef: Any, leaves: list[Any], options: Options) -> None:
+        """`body(*args, **kwargs)` is what is traced; `named` gives the names of its parameters."""
+        self.dynamic = tuple(is_dynamic(x, options.floats) for x in leaves)
+        self.names = pick(argument_names(named, *treedef.unflatten(leaves)), self.dynamic)
+        given = pick(leaves, self.dynamic)
+        meshes = [locate(x, name)[0] for x, name in zip(given, self.names, strict=True)]
+        mesh = options.mesh if options.mesh is not None else _main_mesh(given, meshes)
+        try:
+            self._trace(body, treedef, leaves, mesh, options)
+        except OtherMeshError as error:
+            if mesh is not _NO_MESH:
+                raise
+            self._trace(body, treedef, leaves, error.mesh, options)
+        except (ValueError, NameError) as error:
+            if mesh is not _NO_MESH:
+                raise
+            raise ValueError(
+                "spmdize: no argument is on a mesh. Place one with jdist.distribute, or give spmdize(fn, mesh=mesh)."
+            ) from error
+
+    def _trace(self, body: Callable[..., Any], treedef: Any, leaves: list[Any], mesh: AnyMesh, options: Options) -> None:
+        self.mesh, given = mesh, pick(leaves, self.dynamic)
+        inputs = [self._on_mesh(x, name) for x, name in zip(given, self.names, strict=True)]
+        self.foreign = any(a is not b for a, b in zip(inputs, given, strict=True))
+        located = [locate(x, name) for x, name in zip(inputs, self.names, strict=True)]
+        specs = tuple(spec for _, spec in located)
+        self.unplaced = [i for i, (at, spec) in enumerate(located) if at is None or spec.layout is None]
+        requests: list[Request] = []
+        seen = {"dtensor": options.wraps or any(map(is_stored, inputs))}
+
+        def flat(*arrays: Any) -> list[Any]:
+            trace = tracing.current()
+            assert trace
+            for x, spec, source in zip(arrays, specs, inputs, strict=True):
+                trace.dtensors[x] = is_stored(source)
+                note_home(trace.placed(x, spec.layout), spec, trace)
+            arguments = merge(leaves, self.dynamic, arrays)
+            args, kwargs = treedef.unflatten(arguments)
+            named, self.out_tree = leaves_with_names(body(*args, **kwargs), "result")
+            outs = [x for _, x in named]
+            # A Python float that is only passed through comes back as it went in.
+            floats = {id(x): i for i, x in enumerate(arguments) if self.dynamic[i] and isinstance(leaves[i], float)}
+            self.passed = {i: floats[id(x)] for i, x in enumerate(outs) if id(x) in floats}
+            self.computed = tuple(is_array(x) and i not in self.passed for i, x in enumerate(outs))
+            self.statics = [None if is_array(x) else x for x in outs]
+            index = {leaf: i for i, leaf in enumerate(pick(range(len(leaves)), self.dynamic))}
+            matches = peers(treedef, arguments, self.out_tree, outs)
+            for (name, x), found in pick(list(zip(named, matches, strict=True)), self.computed):
+                requests.append(Request(name, None, bool(trace.kept.get(x)), tuple(index[i] for i in found)))
+            seen["dtensor"] |= trace.saw_dtensor
+            return pick(outs, self.computed)
+
+        closed = tracing.trace(flat, mesh, [aval_of(x) for x in inputs])
+        if mesh is _NO_MESH:
+            raise ValueError("no mesh")
+        plain = not seen["dtensor"]
+        self.traced = Traced(closed, Settings(mesh, specs, tuple(requests), plain, options.strict), options.shared)
+        self.forms = self._result_forms(inputs, requests, plain)
+        self.has_parts = any(form and form.home for form in self.forms)
+
+    def _on_mesh(self, x: Any, where: str) -> Any:
+        if is_stored(x):
+            return on_mesh(x, self.mesh, where)
+        mesh, layout = layout_of_array(x, where)
+        if mesh is None or same_mesh(mesh, self.mesh):
+            return x
+        if layout is None:
+            raise OtherMeshError(where, mesh, self.mesh)
+        return on_mesh(Stored.make(x, mesh, Spec(layout), x.shape), self.mesh, where)
+
+    def _result_forms(self, inputs: Sequence[Any], requests: Sequence[Request], plain: bool) -> list[Form | None]:
+        """The form of each result that is a DTensor."""
+        program, grid = self.traced.program, Grid.of(self.mesh)
+        shapes = [node.ins[0].shape for node in program.graph.outputs]
+        plain &= all(spec.stored_shape(shape, grid) == shape for spec, shape in zip(program.outputs, shapes, strict=True))
+        forms = []
+        for spec, shape, request, source in zip(program.outputs, shapes, requests, program.updated, strict=True):
+            wraps = not plain and (bool(shape) or request.kept)
+            if source is not None and source < len(inputs) and not request.kept:
+                wraps = is_stored(inputs[source]) or spec.stored_shape(shape, grid) != shape
+            forms.append(Form.of(self.mesh, spec, shape) if wraps or spec.stacked else None)
+        return forms
+
+    def __call__(self, leaves: list[Any]) -> Any:
+        inputs = pick(leaves, self.dynamic)
+        if self.foreign:
+            inputs = [self._on_mesh(x, name) for x, name in zip(inputs, self.names, strict=True)]
+        arrays = [_used(x) if isinstance(x, Stored) else data_of(x) for x in inputs]
+        for i in self.unplaced:
+            arrays[i] = self.traced.stored(arrays[i], i)
+        results = call(self.traced, arrays, [self._result_mesh(arrays)] * len(self.forms))
+        outs = [x if form is None else Stored.public(x, form) for x, form in zip(results, self.forms, strict=True)]
+        if self.has_parts and is_eager(*results):
+            outs = [unhosted(x) if is_stored(x) else x for x in outs]
+        outs = merge(self.statics, self.computed, outs)
+        for i, source in self.passed.items():
+            outs[i] = leaves[source]
+        return self.out_tree.unflatten(outs)
+
+    def _result_mesh(self, arrays: Sequence[Any]) -> AnyMesh:
+        """Results are typed Explicit where the caller computes with such types."""
+        mesh = storage_mesh(self.mesh)
+        if self.mesh.explicit_axes and not mesh.explicit_axes and not any(self.forms):
+            if any(isinstance(x, jax.Array) and jax.typeof(x).sharding.mesh.explicit_axes for x in arrays):
+                return with_types(mesh, self.mesh.axis_types)
+        return mesh
+
+
+def _main_mesh(leaves: Sequence[Any], meshes: Sequence[AnyMesh | None]) -> AnyMesh:
+    """The largest mesh among the arguments, since the others may be its sub-meshes; else the one that is set."""
+    found = [(mesh, is_stored(x)) for x, mesh in zip(leaves, meshes, strict=True) if mesh is not None]
+    if found:
+        return max(found, key=lambda f: (math.prod(f[0].axis_sizes), len(f[0].axis_names), isinstance(f[0], Mesh), f[1]))[0]
+    return ambient_mesh()
+
+
+def ambient_mesh() -> AnyMesh:
+    """The mesh of `jax.set_mesh`, which under `jax.jit` has no devices."""
+    ambient = jax.sharding.get_abstract_mesh()
+    if ambient.empty:
+        return _NO_MESH
+    try:
+        return jax.sharding.get_mesh()
+    except ValueError:
+        return ambient
+
+
+def _used(x: Stored) -> Any:
+    """JAX adds up the gradients of an array that is used twice, which the terms of a product do not survive."""
+    if x._form.layout.op != "prod" or not is_traced(x._storage):
+        return x._storage
+    x._uses += 1
+    return x._storage if x._uses == 1 else _without_gradient(x._storage)
+
+
+@jax.custom_vjp
+def _without_gradient(storage: Any) -> Any:
+    return storage
+
+
+def _refuse(*_: Any) -> Any:
+    raise ValueError(
+        "jax.grad cannot add the gradients of a Partial('prod') that is used twice. Redistribute it to Replicate() "
+        "once and use that, or take the gradient with jdist.grad."
+    )
+
+
+_without_gradient.defvjp(lambda storage: (storage, None), _refuse)
