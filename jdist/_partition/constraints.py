@@ -34,7 +34,7 @@ def constrain(graph: Graph, inputs: Sequence[Spec]) -> list[Node]:
     fallbacks = []
     for node in graph.nodes:
         for value in node.ins:
-            value.is_zero |= value.literal is not None and not value.literal.any()
+            value.is_zero |= value.literal is not None and not any(value.literal.tobytes())
         if node.name in _KEEPS_ZERO:
             node.outs[0].is_zero = node.ins[0].is_zero
         if node.control:

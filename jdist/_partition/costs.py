@@ -1,24 +1,24 @@
 """What a program costs along one mesh axis, in bytes received, and the best use of a proposal to lower it."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 from jdist._layout.grid import ceil_div
 from jdist._layout.layout import Layout
 from jdist._partition.graph import Graph, Node, Value
 from jdist._partition.mincut import ALWAYS, NEVER, Choices, condition
 from jdist._partition.rules.rule import OWED, OWED_OTHER, WHOLE, Option
-from jdist._reshard.blocks import nbytes
 
 Proposal = dict[Node, Option]
 
 # What each byte that an op touches costs, if the op's rule gives no figure for its work.
-_TOUCH = 1 / 32
+_TOUCH = 1 / 64
 # The same for an op that the user's placements left replicated. Splitting it is worth no collective.
 _IDLE = 1 / 4096
 # A collective's fixed cost; and what a separate gather costs beyond its bytes, against one all-reduce.
-_LATENCY, _SEPARATE = 4, 1 / 16
+_LATENCY, _SEPARATE = 4, 1 / 8
 # Small leanings, as shares of a value's size: against owing without need, and toward a hinted layout.
 _OWING, _HINT = 1 / 256, 1 / 512
 _UNASKED_WHEN_STRICT = 1000
@@ -39,8 +39,8 @@ class AxisCosts:
         self.earlier = [(graph.grid.size((a,)), chosen) for a, chosen in earlier.items()]
         self.chosen: Proposal = {}
         self.state: dict[Value, int] = {}
-        self.demand: dict[Value, Counter[int]] = {}
-        self._work: dict[tuple[Node, Option], float] = {}
+        self.demand: dict[Value, dict[int, int]] = {}
+        self._work: dict[Any, float] = {}
         self._size: dict[Value, float] = {}
         for node in graph.nodes:
             self._choose(node, self._first_option(node))
@@ -59,7 +59,7 @@ class AxisCosts:
         self.chosen[node] = option
         for value, state in zip(node.ins, option.ins, strict=True):
             if value not in self.demand:
-                self.demand[value] = Counter()
+                self.demand[value] = defaultdict(int)
             self.demand[value][state] += 1
         for value, state in zip(node.outs, option.outs, strict=True):
             self.state[value] = WHOLE if self.axis in value.equal_terms else state
@@ -78,7 +78,7 @@ class AxisCosts:
     def size(self, value: Value) -> float:
         """Bytes on one device, over all trips, if this axis leaves it whole."""
         if value not in self._size:
-            size = nbytes(value.shape, value.dtype) * value.scope.trips
+            size = value.nbytes * value.scope.trips
             if value.producer:
                 index = value.producer.outs.index(value)
                 size /= math.prod(k for k, chosen in self.earlier if chosen[value.producer].outs[index] >= 0)
@@ -87,13 +87,14 @@ class AxisCosts:
 
     def work(self, node: Node, option: Option) -> float:
         """What `node` itself costs: its arithmetic and memory, and any collectives of its own."""
-        if (node, option) not in self._work:
-            self._work[node, option] = self._weigh(node, option)
-        return self._work[node, option]
+        key = node, option.factor, option.ins
+        if key not in self._work:
+            self._work[key] = self._weigh(node, option)
+        return self._work[key]
 
     def _weigh(self, node: Node, option: Option) -> float:
         assert node.rule
-        rule, touched = node.rule, max(nbytes(v.shape, v.dtype) for v in node.ins + node.outs)
+        rule, touched = node.rule, max([v.nbytes for v in node.ins + node.outs])
         cuts = [(k, chosen[node].factor) for k, chosen in self.earlier if chosen[node].factor is not None]
         scale = node.scope.trips / math.prod(k for k, _ in cuts)
         if node.name == "output":
@@ -117,10 +118,12 @@ class AxisCosts:
 
         An all-reduce is charged as a reduce-scatter and a gather. A value is resharded once for all its users.
         """
+        if value.is_zero:
+            return
         gather = self.size(value) * (self.k - 1) / self.k
         owed, wanted_owed = ({s for s in states if s <= OWED} for states in (made, needed))
         cut = {s for s in made if s >= 0}
-        if wanted_owed and not value.is_zero:
+        if wanted_owed:
             yield gather * _OWING, made - owed, wanted_owed
         unit = _UNASKED_WHEN_STRICT if self.strict and not any(node.asked for node, _ in value.uses) else 1
         if owed:
@@ -163,10 +166,3 @@ class AxisCosts:
         for choice in taken:
             self._choose(nodes[choice - 2], proposal[nodes[choice - 2]])
         return bool(taken)
-
-    def total(self) -> float:
-        cost = sum(self.work(node, option) for node, option in self.chosen.items() if node.rule and not node.fixed)
-        for value, demand in self.demand.items():
-            terms = self._terms(value, {self.state.get(value, WHOLE)}, {s for s, count in demand.items() if count})
-            cost += sum(charge for charge, made, wanted in terms if made and wanted)
-        return cost

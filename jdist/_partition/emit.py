@@ -46,6 +46,8 @@ class Emitter:
             if need == value.layout:
                 assert value.literal is not None
                 return value.literal
+            if value.is_zero and need.op == "sum":
+                return blocks.full(need.block(value.shape, self.grid), 0, value.dtype)
             reshard = self.schedule.reshards[value, need]
             block = jnp.asarray(self.get(value, reshard.parent))
             with _at(reshard.blamed):

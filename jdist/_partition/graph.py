@@ -1,5 +1,6 @@
 """The program as the pass sees it: one flat graph, in which loops and branches are scopes."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,6 +41,10 @@ class Value:
     is_zero: bool = False
     home: Home = ()
     layout: Layout = field(default=Layout(()))
+    nbytes: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.nbytes = math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def ndim(self) -> int:
@@ -130,6 +135,8 @@ class Graph:
 
 def key_of(param: Any) -> Any:
     """A hashable stand-in that tells apart what `==` does not, such as 0.0 and -0.0."""
+    if param is None or type(param) in (int, str):
+        return param
     if isinstance(param, tuple | list):
         return tuple(map(key_of, param))
     if isinstance(param, dict):

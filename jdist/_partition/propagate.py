@@ -7,7 +7,7 @@ to keep sums owed, and to replicate, follow in the same way, until none helps.
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from jdist._layout.grid import Axes
@@ -67,13 +67,16 @@ class _AxisSearch:
     def run(self) -> Proposal:
         costs = self.costs
         regions = sorted(self.regions(), key=lambda region: -sum(costs.work(n, costs.chosen[n]) for n in region))
-        regions = [self.with_sums(region, region.items(), _OWED_HOPS) for region in regions]
-        for _ in range(_MOST_SWEEPS):
-            changed = [costs.adopt(region) for region in regions]
-            changed.append(costs.adopt(self.with_sums({}, costs.chosen.items(), math.inf)))
-            changed.append(costs.adopt(self.detours()))
-            changed.append(costs.adopt(self.replicated()))
-            if not any(changed):
+        proposers: list[Callable[[], Proposal]] = [
+            *(self.with_sums(region, region.items(), _OWED_HOPS).copy for region in regions),
+            lambda: self.with_sums({}, costs.chosen.items(), math.inf),
+            self.detours,
+            self.replicated,
+        ]
+        unhelpful = 0
+        for propose in proposers * _MOST_SWEEPS:
+            unhelpful = 1 if costs.adopt(propose()) else unhelpful + 1
+            if unhelpful == len(proposers):
                 break
         return costs.chosen
 
@@ -81,7 +84,7 @@ class _AxisSearch:
         return node.rule.cuts if node.rule and node in self.may_cut else ()
 
     def can(self, node: Node, option: Option) -> bool:
-        return math.isfinite(self.costs.work(node, option))
+        return not (node.rule and node.rule.cost) or math.isfinite(self.costs.work(node, option))
 
     def neighbours(self, value: Value, dim: int, backward: bool = True) -> Iterator[Start]:
         """The ways in which the ops around `value` can have its `dim` cut."""

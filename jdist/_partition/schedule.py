@@ -62,10 +62,11 @@ class Schedule:
         if parent == value.layout:
             settled = tuple(a for a in value.equal_terms if a not in need.partial or need.op != parent.op)
         src = parent.without(settled) if settled else parent
-        dst = need.owing(src.partial, src.op) if value.is_zero and need.op == "sum" and not src.partial else need
+        if value.is_zero and need.op == "sum":
+            src = need
         user = next((node for node in users if node.asked), users[0])
         reduce_dtype = user.params.get("reduce_dtype") if user.name == "place" else None
-        plan = plan_reshard(value.shape, value.dtype, self.graph.grid, src, dst, reduce_dtype)
+        plan = plan_reshard(value.shape, value.dtype, self.graph.grid, src, need, reduce_dtype)
         if not user.source or (not user.asked and set(src.partial) - set(need.partial)):
             user = _origin(value) or user
         return Reshard(parent, settled, plan, user)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jdist._layout.grid import Axes, Grid, Shape
-from jdist._layout.hosts import is_key
+from jdist._layout.hosts import as_keys, is_key
 from jdist._layout.layout import Dims
 
 
@@ -54,6 +54,9 @@ def resize(x: Array, shape: Sequence[int]) -> Array:
     """Trims, or pads with zeros, at the end of each dim."""
     if x.shape == tuple(shape):
         return x
+    if is_key(x.dtype):
+        data = jax.random.key_data(x)
+        return as_keys(resize(data, (*shape, *data.shape[x.ndim :])), x.dtype)
     if any(n < m for n, m in zip(shape, x.shape, strict=True)):
         return resize(lax.slice(x, (0,) * x.ndim, np.minimum(shape, x.shape).tolist()), shape)
     return lax.pad(x, full((), 0, x.dtype), [(0, n - m, 0) for n, m in zip(shape, x.shape, strict=True)])

@@ -2,9 +2,11 @@
 
 import math
 
+from jax import Array, lax
+
 from jdist._partition.rules.elementwise import leading_dims
 from jdist._partition.rules.registry import rule
-from jdist._partition.rules.rule import Op, Rule
+from jdist._partition.rules.rule import Op, Rule, Site
 
 # The bytes that it is worth receiving to save one multiply-add. It is set high, so that a product whose operands
 # the user sharded is not computed whole on every device.
@@ -39,6 +41,14 @@ def _vectors(op: Op) -> Rule:
     return leading_dims(op, op.ins[0].ndim - 1, padding=0)
 
 
+def _row_major(x: Array) -> Array:
+    return lax.optimization_barrier(x.reshape(-1)).reshape(x.shape)
+
+
 @rule("fft")
 def _fft(op: Op) -> Rule:
-    return leading_dims(op, op.ins[0].ndim - len(op.params["fft_lengths"]), linear=((0,),))
+    def lower(site: Site) -> list[Array]:
+        # XLA's FFT on CPU fails on any layout but row-major, which a collective before it may not leave.
+        return [_row_major(site.bind(_row_major(site.operands[0]))[0])]
+
+    return leading_dims(op, op.ins[0].ndim - len(op.params["fft_lengths"]), linear=((0,),), lower=lower)

@@ -1,0 +1,39 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# The tests compile thousands of tiny programs, and a hung collective should end a run soon.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_collective_call_terminate_timeout_seconds=120"
+)
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_default_matmul_precision", "highest")
+
+from tests.helpers import make_mesh  # noqa: E402
+
+
+@pytest.fixture
+def mesh():
+    return make_mesh(dp=2, tp=4)
+
+
+@pytest.fixture
+def pair():
+    return make_mesh(x=2)
+
+
+@pytest.fixture(params=["auto", "explicit", "auto, set", "explicit, set"])
+def any_mesh(request):
+    """A 2x4 mesh of each axis type, inside `jax.set_mesh` and not."""
+    mesh = make_mesh(dp=2, tp=4, explicit="explicit" in request.param)
+    with jax.set_mesh(mesh if "set" in request.param else None):
+        yield mesh
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_programs():
+    yield
+    jax.clear_caches()

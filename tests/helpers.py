@@ -1,0 +1,92 @@
+"""What several test files share: meshes, random placements, and checks on every replica."""
+
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import chex
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh
+
+import jdist
+from benchmarks import traffic
+from jdist import Partial, Replicate, Shard
+
+ROOT = Path(__file__).parent.parent
+R, P, S0, S1, S2 = Replicate(), Partial(), Shard(0), Shard(1), Shard(2)
+MESH_SHAPES = [(2,), (3,), (4,), (8,), (2, 4), (4, 2), (3, 2), (2, 2), (1, 3), (2, 1), (1, 1), (2, 2, 2), (2, 1, 3)]
+
+
+def make_mesh(*, explicit=False, devices=None, **sizes):
+    devices = jax.devices()[: math.prod(sizes.values())] if devices is None else [jax.devices()[i] for i in devices]
+    types = (AxisType.Explicit if explicit else AxisType.Auto,) * len(sizes)
+    return Mesh(np.array(devices).reshape(tuple(sizes.values())), tuple(sizes), axis_types=types)
+
+
+def random_mesh(rng):
+    shape = MESH_SHAPES[rng.integers(len(MESH_SHAPES))]
+    devices = rng.permutation(8)[: math.prod(shape)]
+    return make_mesh(explicit=rng.random() < 0.3, devices=devices, **dict(zip("abc", shape, strict=False)))
+
+
+def random_placements(rng, mesh, ndim, partial=0.15, op="sum"):
+    def one(order):
+        if rng.random() < partial:
+            return Partial(op)
+        return Shard(int(rng.integers(ndim)), order=int(order)) if ndim and rng.random() < 0.8 else R
+
+    count = len(mesh.axis_names)
+    return [one(order) for order in (rng.permutation(count) if rng.random() < 0.3 else range(count))]
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
+
+
+def hostile(x, mesh, placements):
+    """`x` as a DTensor whose sums are really split, and whose padding holds NaN, or garbage if it has no NaN."""
+    tensor = jdist.distribute(x, mesh, placements)
+    storage, terms = np.array(jax.tree.leaves(tensor)[0]), tuple(range(x.ndim - jax.tree.leaves(tensor)[0].ndim, 0))
+    if terms and Partial() in placements and x.dtype.kind in "fi":
+        noise = np.random.default_rng(0).integers(-2, 3, storage.shape).astype(x.dtype)
+        noise[(..., *[0] * len(terms))] -= noise.sum(terms)
+        storage += noise
+    for dim, size in enumerate(x.shape):
+        storage[(slice(None),) * dim + (slice(size, None),)] = np.nan if x.dtype.kind == "f" else 77
+    return jax.tree.map(lambda leaf: jax.device_put(storage, leaf.sharding), tensor)
+
+
+def check(actual, expected, placements=None, tol=1e-5):
+    """The value on every replica, and the placements."""
+    whole = jdist.compose(actual, check=True)
+    expected = jax.tree.map(np.asarray, expected) if isinstance(whole, dict | tuple | list) else np.asarray(expected)
+    chex.assert_trees_all_equal_shapes(whole, expected)
+    chex.assert_trees_all_close(whole, expected, rtol=tol, atol=tol)
+    if placements is not None:
+        assert actual.placements == tuple(placements)
+
+
+def kinds(fn, *args):
+    return [collective.kind for collective in jdist.explain(fn, *args).collectives]
+
+
+def compiled(fn, *args):
+    """The kind and bytes of each collective that XLA compiled."""
+    return traffic.collectives(jax.jit(fn).lower(*args).compile())
+
+
+def compiled_kinds(fn, *args):
+    return [kind for kind, _ in compiled(fn, *args)]
+
+
+def clean_env():
+    return {**os.environ, "PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"}
+
+
+def run_python(*args, timeout=240):
+    done = subprocess.run([sys.executable, *args], env=clean_env(), capture_output=True, text=True, timeout=timeout)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

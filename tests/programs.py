@@ -1,0 +1,304 @@
+"""Random programs over all rules. `python -m tests.programs FIRST LAST` checks many more than the tests do."""
+
+import contextlib
+import math
+import sys
+import traceback
+from unittest import mock
+
+from tests import conftest  # noqa: F401  # isort: skip
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jdist
+from jdist._partition.costs import AxisCosts
+from tests.helpers import hostile, random_mesh, random_placements
+
+SIZES = [1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 13]
+OPS = []
+
+
+class Draw:
+    """The random choices of one op, which are the same each time that the program runs."""
+
+    def __init__(self, seed, pool, operands):
+        self.rng, self.pool, self.operands = np.random.default_rng(seed), pool, operands
+
+    def int(self, low, high):
+        return int(self.rng.integers(low, high + 1))
+
+    def pick(self, *choices):
+        return choices[self.int(0, len(choices) - 1)]
+
+    def dim(self, x):
+        return self.int(0, x.ndim - 1)
+
+    def dims(self, x):
+        return tuple(sorted(map(int, self.rng.permutation(x.ndim)[: self.int(1, x.ndim)])))
+
+    def size(self):
+        return self.pick(*SIZES)
+
+    def operand(self, *shape):
+        """An earlier value of this shape, or a new argument."""
+        fits = [value for value in self.pool if value.shape == shape]
+        if fits and self.rng.random() < 0.6:
+            return self.pick(*fits)
+        return self.operands(self.rng.normal(size=shape).astype("f"))
+
+    def indices(self, size, *shape, beyond=0):
+        return self.operands(self.rng.integers(-beyond, size + beyond, shape).astype("i"))
+
+
+def op(fn):
+    OPS.append(fn)
+    return fn
+
+
+def with_dim(shape, dim, *sizes):
+    return (*shape[:dim], *sizes, *shape[dim + 1 :])
+
+
+def untied(x):
+    """Rounding must not decide an order, so values are coarse, and told apart by a fixed offset."""
+    offset = np.random.default_rng(0).permutation(x.size).reshape(x.shape) * (0.37 / x.size)
+    return x - lax.stop_gradient(x) + (lax.stop_gradient(jnp.floor(x + 0.4321)) + offset.astype("f"))
+
+
+@op
+def unary(d, x):
+    return d.pick(jnp.tanh, jnp.sin, jnp.negative, jax.nn.gelu, lambda x: x / 3, lambda x: x + 1, jax.nn.softmax)(x)
+
+
+@op
+def binary(d, x):
+    y = d.operand(*[n if d.int(0, 3) else 1 for n in x.shape][d.int(0, 1) :])
+    return d.pick(jnp.add, jnp.subtract, jnp.multiply, lambda x, y: x / (2 + y * y), lambda x, y: jnp.where(y > 0.123, x, y))(x, y)
+
+
+@op
+def matmul(d, x):
+    if x.ndim == 3 and d.int(0, 1):
+        return x @ d.operand(x.shape[0], x.shape[2], d.size()) / 2
+    dim = d.dim(x)
+    return jnp.tensordot(x, d.operand(x.shape[dim], d.size()), (dim, 0)) / 2
+
+
+@op
+def reduce(d, x):
+    dims, keep = d.dims(x), bool(d.int(0, 1))
+    return d.pick(
+        lambda: x.sum(dims, keepdims=keep) / 2,
+        lambda: x.mean(dims, keepdims=keep),
+        lambda: untied(x).max(dims, keepdims=keep),
+        lambda: untied(x).min(dims, keepdims=keep),
+        lambda: (1 + jnp.tanh(x) / 4).prod(dims[0], keepdims=keep),
+        lambda: jax.nn.logsumexp(x, dims, keepdims=keep),
+        lambda: (x > 0.77).any(dims) + 2.0 * (x > -1.23).all(dims),
+        lambda: 1.0 * untied(x).argmax(dims[0]) - untied(x).argmin(dims[0]),
+    )()
+
+
+@op
+def running(d, x):
+    scan = d.pick(lax.cumsum, lax.cummax, lax.cummin, lax.cumprod, lax.cumlogsumexp)
+    x = 1 + jnp.tanh(x) / 4 if scan is lax.cumprod else untied(x) if scan in (lax.cummax, lax.cummin) else x
+    return scan(x, d.dim(x), reverse=bool(d.int(0, 1)))
+
+
+@op
+def order(d, x):
+    if d.int(0, 1):
+        return jnp.sort(untied(x), d.dim(x))
+    values, indices = lax.top_k(untied(x), d.int(1, x.shape[-1]))
+    return values + indices / 4
+
+
+@op
+def reshape(d, x):
+    shape, left = [], x.size
+    for _ in range(d.int(0, 2)):
+        shape.append(d.pick(*[n for n in range(1, left + 1) if left % n == 0]))
+        left //= shape[-1]
+    return x.reshape(*shape, left)
+
+
+@op
+def rearrange(d, x):
+    return d.pick(
+        lambda: x.transpose(d.rng.permutation(x.ndim)),
+        lambda: x.squeeze(),
+        lambda: jnp.broadcast_to(x, (d.int(1, 5), *x.shape)),
+        lambda: jnp.stack([x, d.operand(*x.shape)], d.dim(x)),
+        lambda: jnp.unstack(x, axis=d.dim(x))[-1],
+        lambda: jnp.tile(x, [d.int(1, 2) for _ in x.shape]),
+        lambda: jnp.flip(x, d.dims(x)),
+        lambda: jnp.roll(x, d.int(-5, 5), d.dim(x)),
+    )()
+
+
+@op
+def slices(d, x):
+    starts = [d.int(0, n - 1) * d.int(0, 1) for n in x.shape]
+    return lax.slice(x, starts, [d.pick(n, d.int(s + 1, n)) for s, n in zip(starts, x.shape, strict=True)], [d.pick(1, 1, 2, 3) for _ in starts])
+
+
+@op
+def pad(d, x):
+    config = [(d.int(-(n > 2), 3), d.int(-(n > 2), 3), d.pick(0, 0, 1, 2)) if d.int(0, 1) else (0, 0, 0) for n in x.shape]
+    return lax.pad(x, d.pick(lambda: 0.0, lambda: 1.5, d.operand)(), config)
+
+
+@op
+def join_or_split(d, x):
+    dim = d.dim(x)
+    if x.shape[dim] > 1 and d.int(0, 1):
+        return d.pick(*jnp.split(x, [d.int(1, x.shape[dim] - 1)], dim))
+    return jnp.concatenate([d.operand(*with_dim(x.shape, dim, d.size())), x, x][: d.int(2, 3)], dim)
+
+
+@op
+def dynamic(d, x):
+    sizes, starts = [d.pick(n, d.int(1, n)) for n in x.shape], [d.indices(n, beyond=2) for n in x.shape]
+    return lax.dynamic_slice(x, starts, sizes) if d.int(0, 1) else lax.dynamic_update_slice(x, d.operand(*sizes), starts)
+
+
+@op
+def gather(d, x):
+    dim = d.dim(x)
+    n = x.shape[dim]
+    return d.pick(
+        lambda: jnp.take(x, d.indices(n, d.size(), beyond=2), dim, mode="clip"),
+        lambda: jnp.take(x, d.indices(n, 3, 2, beyond=2), dim, mode="fill", fill_value=d.pick(0, 2.5)),
+        lambda: jnp.take_along_axis(x, d.indices(n, *with_dim(x.shape, dim, d.int(1, 3))), dim),
+        lambda: x[tuple(d.indices(n, 5) for n in x.shape[:2])],
+    )()
+
+
+@op
+def scatter(d, x):
+    dim, count = d.dim(x), d.size()
+    if d.int(0, 3) == 0:
+        at = d.operands(d.rng.permutation(x.shape[dim] + 1)[:count].astype("i"))
+        return x.at[(slice(None),) * dim + (at,)].set(d.operand(*with_dim(x.shape, dim, len(at))), mode="drop")
+    at, update = (slice(None),) * dim + (d.indices(x.shape[dim], count, beyond=1),), d.operand(*with_dim(x.shape, dim, count))
+    name = d.pick("add", "add", "subtract", "max", "min", "multiply")
+    if name in ("add", "subtract"):
+        return getattr(x.at[at], name)(update, mode=d.pick("drop", "clip"))
+    return x + getattr(lax.stop_gradient(x).at[at], name)(lax.stop_gradient(jnp.tanh(update)))
+
+
+@op
+def convolve(d, x):
+    x = x.reshape((1,) * (3 - x.ndim) + x.shape)
+    spatial, groups = x.ndim - 2, d.pick(1, 1, x.shape[1])
+    kernel = d.operand(groups * d.int(1, 3), x.shape[1] // groups, *[d.int(1, 3) for _ in range(spatial)])
+    strides, dilate_x, dilate_kernel = ([d.pick(1, 1, 2) for _ in range(spatial)] for _ in range(3))
+    padding = [(d.int(2, 3), d.int(2, 3)) for _ in range(spatial)]
+    return lax.conv_general_dilated(x, kernel, strides, padding, dilate_x, dilate_kernel, feature_group_count=groups) / 2
+
+
+@op
+def pool(d, x):
+    window, strides = [d.int(1, min(3, n)) for n in x.shape], [d.pick(1, 1, 2, 3) for _ in x.shape]
+    start, combine = d.pick((0.0, lax.add), (-np.inf, lax.max), (np.inf, lax.min))
+    return lax.reduce_window(x if combine is lax.add else untied(x), start, combine, window, strides, d.pick("SAME", "VALID"))
+
+
+@op
+def algebra(d, x):
+    if x.ndim < 2 or d.int(0, 2) == 0:
+        return jnp.fft.fft(x, axis=d.dim(x)).real / 3
+    square = jnp.tanh(x) @ jnp.tanh(x).mT / x.shape[-1] + 2 * jnp.eye(x.shape[-2])
+    return d.pick(jnp.linalg.cholesky, jnp.linalg.inv, lambda a: jnp.linalg.solve(a, x), lambda a: jnp.linalg.slogdet(a)[1])(square)
+
+
+@op
+def born(d, x):
+    key = jax.random.fold_in(jax.random.key(d.int(0, 9)), d.indices(9))
+    return d.pick(
+        lambda: x + jax.random.normal(key, x.shape),
+        lambda: x * jax.random.bernoulli(key, 0.6, x.shape),
+        lambda: x + jax.vmap(lambda k: jax.random.uniform(k, x.shape[1:]))(jax.random.split(key, len(x))),
+        lambda: x + lax.broadcasted_iota("float32", x.shape, d.dim(x)) / 4,
+    )()
+
+
+@op
+def control(d, x):
+    y, flag = d.operand(*x.shape), d.indices(2)
+    return d.pick(
+        lambda: lax.scan(lambda c, row: (c / 2 + row, jnp.tanh(c) * row), y[0], x, reverse=bool(d.int(0, 1)))[1],
+        lambda: lax.scan(lambda c, _: (c / 2 + y, None), x, length=3)[0],
+        lambda: lax.fori_loop(0, 2, lambda i, c: jnp.sin(c) + c.mean() * y, x),
+        lambda: lax.cond(flag > 0, lambda: x + y, lambda: jnp.cos(x) * y.sum(0)),
+        lambda: x + lax.while_loop(lambda c: c[0] < flag + 1, lambda c: (c[0] + 1, c[1] + c[1].mean(0)), (0, lax.stop_gradient(y)))[1],
+        lambda: jax.checkpoint(lambda x: jnp.sin(x * y.mean(-1, keepdims=True)))(x),
+        lambda: jax.vmap(lambda a, b: jnp.tanh(a) + b.sum())(x, y),
+    )()
+
+
+def program(seed, mesh):
+    """The function, which takes `place=False` on one device, and its arguments."""
+    rng = np.random.default_rng(seed)
+    first = rng.normal(size=rng.choice(SIZES, rng.integers(1, 4))).astype("f")
+    steps = [(OPS[i], rng.integers(1 << 30)) for i in rng.integers(len(OPS), size=rng.integers(2, 7))]
+
+    def run(operands, place):
+        pool = [operands(first)]
+        for fn, step_seed in steps:
+            draw = Draw(step_seed, pool, operands)
+            x = draw.pick(*[value for value in pool if 0 < value.ndim <= 4 and 0 < value.size < 1500][-2:] or pool[:1])
+            y = fn(draw, x).astype(np.float32)
+            placements, call = random_placements(draw.rng, mesh, y.ndim), draw.pick(None, None, jdist.redistribute, jdist.annotate)
+            pool.append(call(y * 1, placements) if place and call else y)
+        return pool[-2:]
+
+    args = []
+    jax.eval_shape(lambda: run(lambda value: args.append(value) or jnp.asarray(value), False))
+    return (lambda args, place=True: run(lambda _, given=iter(args): next(given), place)), args  # noqa: B008
+
+
+def whims(seed):
+    """Makes the pass take options at random, so that it also emits those that its costs would seldom choose."""
+    rng, weigh = np.random.default_rng(seed), AxisCosts._weigh
+    return mock.patch.object(AxisCosts, "_weigh", lambda self, node, option: weigh(self, node, option) - 1e5 * rng.random() * (min(option.ins + option.outs) < -1 or option.factor is not None))
+
+
+def check_program(seed):
+    rng = np.random.default_rng([seed, 1])
+    mesh = random_mesh(rng)
+    fn, args = program(seed, mesh)
+    placed = [hostile(x, mesh, random_placements(rng, mesh, x.ndim)) if i == 0 or rng.random() < 0.8 else x for i, x in enumerate(args)]
+    floats = [i for i, x in enumerate(args) if x.dtype.kind == "f"]
+
+    def loss(moving, args, place):
+        outs = fn([dict(zip(floats, moving, strict=True)).get(i, x) for i, x in enumerate(args)], place)
+        return sum((out * np.cos(np.arange(out.size)).reshape(out.shape).astype("f")).sum() for out in outs), outs
+
+    def both(args, place=True):
+        return jax.grad(loss, has_aux=True)([args[i] for i in floats], args, place)
+
+    expected = jax.jit(both, static_argnums=1)(args, False)
+    with whims(seed) if seed % 2 else contextlib.nullcontext():
+        actual = jdist.spmdize(both)(placed)
+    scale = max(1, *(float(np.abs(x).max(initial=0)) for x in jax.tree.leaves(expected)))
+    assert math.isfinite(scale)
+    jdist.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4 * scale)
+
+
+if __name__ == "__main__":
+    failed = []
+    for seed in range(int(sys.argv[1]), int(sys.argv[2])):
+        try:
+            check_program(seed)
+        except Exception:
+            failed.append(seed)
+            print(f"seed {seed}:", traceback.format_exc(limit=-3)[-1200:], flush=True)
+        if seed % 50 == 49:
+            jax.clear_caches()
+    print(f"{len(failed)} failed: {failed}")
+    sys.exit(bool(failed))
