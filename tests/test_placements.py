@@ -28,7 +28,7 @@ def test_blocks_are_pytorchs(case):
         if want["offset"] is not None:
             box = tuple(slice(at, at + n) for at, n in zip(want["offset"], want["shape"], strict=True))
             np.testing.assert_array_equal(block, whole[box])
-    check(jdist.from_blocks(x.blocks(), mesh, placements), whole, placements)
+    check(jdist.from_blocks(x.blocks(), mesh, placements), whole, x.placements)
 
 
 @pytest.mark.parametrize("form", [[R, S1], (R, Shard(-1)), {"tp": S1}, Spec(None, "tp"), Spec(None, ("tp",))])

@@ -45,7 +45,7 @@ def test_gradient_taken_in_local_code(pair):  # jax-ml/jax 36886
 @each_grad
 def test_lookup_with_table_and_ids_on_one_axis(pair, value_and_grad):  # openxla/xla 42481
     table, ids = distribute((F([[1], [2], [3], [4]]), np.int32([0, 3])), pair, [S0])
-    check(value_and_grad(lambda table: table[ids].sum())(table), (F(5), F([[1], [0], [0], [1]])))
+    check(value_and_grad(lambda table, ids: table[ids].sum())(table, ids), (F(5), F([[1], [0], [0], [1]])))
 
 
 @each_grad

@@ -82,7 +82,8 @@ _to_block.defvjp(lambda x, *static: (_to_block(x, *static), None), _to_block_bac
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
 def _from_block(block: Array, crossing: Crossing, claim: str) -> Array:
-    return from_local_p.bind(block, layout=crossing.layout, shape=crossing.shape, axes=crossing.axes, claim=claim)
+    shape, layout, _, axes = crossing
+    return from_local_p.bind(block, layout=layout, shape=shape, axes=axes, claim=claim, gradient=claim == _TERMS_DIFFER)
 
 
 def _from_block_forward(block: Array, crossing: Crossing, claim: str) -> tuple[Array, Any]:

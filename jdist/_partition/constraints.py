@@ -88,7 +88,7 @@ def _passing(node: Node, lower: Any = lambda site: site.operands) -> Rule:
 def _place(node: Node, grid: Grid) -> None:
     layout, kind = node.params["layout"], node.params["kind"]
     if kind in SOFT or (kind == "gradient" and node.params["free"] and not _declared(node.ins[0])):
-        node.rule, node.prefers = _passing(node), layout if kind in SOFT else None
+        node.rule, node.hint = _passing(node), layout if kind == "hint" else None
         return
     if kind == "gradient" and not node.params["final"]:
         layout = _declared(node.ins[0]) or layout

@@ -19,8 +19,8 @@ _TOUCH = 1 / 64
 _IDLE = 1 / 4096
 # A collective's fixed cost; and what a separate gather costs beyond its bytes, against one all-reduce.
 _LATENCY, _SEPARATE = 4, 1 / 8
-# Small leanings, as shares of a value's size: against owing without need, and toward a hinted layout.
-_OWING, _HINT = 1 / 256, 1 / 512
+# A small leaning against owing without need, as a share of the value's size.
+_OWING = 1 / 256
 _UNASKED_WHEN_STRICT = 1000
 
 
@@ -101,9 +101,9 @@ class AxisCosts:
             work = touched * _IDLE**2 * (option.ins[0] != WHOLE)
         else:
             work = touched * _TOUCH + rule.work if node in self.spread else touched * _IDLE
-        if node.prefers is not None:
-            work = touched * _HINT * (option.outs[0] != state_in(node.prefers, self.axis))
-        elif option.factor is not None and node.name != "output":
+        if node.name == "place":
+            return 0
+        if option.factor is not None and node.name != "output":
             before = math.prod(k for k, factor in cuts if factor == option.factor)
             n = max(value.shape[d] for value, d in zip(node.ins + node.outs, option.ins + option.outs, strict=True) if d >= 0)
             work *= ceil_div(n, before * self.k) / ceil_div(n, before)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jdist._layout.grid import Axes
-from jdist._partition.graph import NO_AXES, Graph, Node, Value, key_of
+from jdist._partition.graph import NO_AXES, Graph, Node, Scope, Value, key_of
 
 _EQUALIZING = {"psum", "psum_invariant", "pmax", "pmin", "all_gather", "all_gather_invariant", "pbroadcast"}
 _SCATTERING = {"ppermute", "all_to_all", "ragged_all_to_all", "reduce_scatter", "pmax_scatter", "pmin_scatter"}
@@ -81,6 +81,8 @@ def _twins(nodes: Sequence[Node]) -> dict[Value, int]:
 def check_claims(graph: Graph, result_names: Sequence[str]) -> None:
     """Refuses a program that cannot be right."""
     for node in graph.nodes:
+        if node.name != "axis_index" and node.ins and node.ins[0].differs & set(named_axes(node)):
+            check_reached(node, node.scope, node.name.removesuffix("_invariant"), named_axes(node))
         if node.name == "from_local":
             false = node.ins[0].differs & set(node.params["axes"]) - set(node.params["layout"].axes)
             if false:
@@ -97,6 +99,16 @@ def check_claims(graph: Graph, result_names: Sequence[str]) -> None:
                 f"{name}: this is one device's block, which may differ along {_quoted(graph, value.block_axes)}, "
                 "but spmdize returns whole arrays. Say how the blocks make a whole with jdist.from_local."
             )
+
+
+def check_reached(node: Node, scope: Scope, kind: str, axes: Axes) -> None:
+    """Every device of a collective must reach it; and for a permute, every device of the mesh."""
+    if scope.diverges & set(axes) or (scope.diverges and kind.endswith("permute")):
+        raise node.error(
+            f"spmdize: a {kind} over {axes} stands in a branch or loop that devices along "
+            f"{sorted(scope.diverges)} may not all enter, where it would hang. Move it out. If it is the gradient "
+            "of a whole array that the branch uses, pass in jdist.to_local of that array instead."
+        )
 
 
 def _quoted(graph: Graph, axes: frozenset[str]) -> str:

@@ -73,7 +73,7 @@ class Node:
     needs: list[Layout] = field(default_factory=list)  # The layout of each operand.
     fixed: bool = False  # Whether `needs` and its results' layouts are given, rather than chosen.
     forced: dict[str, Option] = field(default_factory=dict)
-    prefers: Layout | None = None
+    hint: Layout | None = None  # It starts a proposal, and binds nothing.
     home: Home = ()
     cuts: dict[Any, Axes] = field(default_factory=dict)  # The axes chosen for each factor.
     control: "Node | None" = None  # Of a link.

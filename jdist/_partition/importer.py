@@ -118,7 +118,10 @@ class _Importer:
         for eqn in jaxpr.eqns:
             name, ins = eqn.primitive.name, [read(atom) for atom in eqn.invars]
             # Inside jnp's own jits an equation has no user frame.
-            at = eqn.source_info if source is None or source_info_util.summarize(eqn.source_info) else source
+            at = eqn.source_info
+            if source is not None:
+                traceback = at.traceback if source_info_util.summarize(at) else source.traceback
+                at = at.replace(traceback=traceback, name_stack=source.name_stack + at.name_stack)
             if _CALLS.get(name) in eqn.params:
                 outs = self.call(eqn.params[_CALLS[name]], ins, scope, at)
             else:

@@ -12,7 +12,7 @@ from jdist._layout.layout import Layout
 from jdist._layout.meshes import Home
 
 # A whole array to its block, varying along `axes`, with arbitrary padding; and back. `claim` is the error to
-# raise if the block may differ along a replicated axis.
+# raise if the block may differ along a replicated axis, and `gradient` marks the backward of a to_local.
 to_local_p, from_local_p = Primitive("to_local"), Primitive("from_local")
 # The identity, with a layout. `kind` is "produce" or "use" (annotations), "result" (a reshard that was asked for),
 # "gradient" (the same, unless a "declared" is its operand), or "hint" and "declared", which bind nothing.

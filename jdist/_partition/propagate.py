@@ -98,7 +98,7 @@ class _AxisSearch:
         """The options next to what the user placed, in program order."""
         for node in self.graph.nodes:
             option = self.costs.chosen[node]
-            states = option.outs + option.ins if node.prefers is None else (state_in(node.prefers, self.axis),)
+            states = option.outs + option.ins if node.hint is None else (state_in(node.hint, self.axis),)
             for value, state in zip(node.outs + node.ins, states, strict=False):
                 if state >= 0:
                     yield from self.neighbours(value, state)

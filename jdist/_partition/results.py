@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jdist._layout.grid import Axes
 from jdist._layout.layout import Layout
@@ -27,7 +27,9 @@ def constrain_results(graph: Graph, requests: Sequence[Request], plain: bool) ->
     """
     for node, request in zip(graph.outputs, requests, strict=True):
         (value,) = node.ins
-        declared = value.layout if value.producer and value.producer.fixed and value.producer.name != "input" else None
+        maker = value.producer
+        is_declared = maker and maker.fixed and maker.name != "input" and not maker.params.get("gradient")
+        declared = value.layout if is_declared else None
         node.asked = declared is not None or request.spec is not None
         if request.spec and request.spec.layout:
             node.fix([request.spec.layout], [])
@@ -35,7 +37,10 @@ def constrain_results(graph: Graph, requests: Sequence[Request], plain: bool) ->
             node.fix([declared], [])
     updated = _updated_inputs(graph, requests)
     owed = {axis: _owed_values(graph, axis) for axis in graph.grid.names}
-    for node, source in zip(graph.outputs, updated, strict=True):
+    alike: dict[Any, set[Layout]] = {}
+    for value in (node.outs[0] for node in graph.inputs if node.fixed):
+        alike.setdefault((value.shape, value.dtype), set()).add(value.layout.owing(()))
+    for node, source, request in zip(graph.outputs, updated, requests, strict=True):
         (value,) = node.ins
         if node.fixed:
             continue
@@ -43,12 +48,23 @@ def constrain_results(graph: Graph, requests: Sequence[Request], plain: bool) ->
             node.fix([graph.inputs[source].outs[0].layout], [])
         elif not value.ndim:
             node.fix([Layout(())], [])
+        elif len(owners := _gradient_layouts(graph, value, request, alike)) == 1:
+            node.fix([*owners], [])
         elif value.producer and value.producer.name == "input" and value.producer.fixed:
             node.fix([value.layout], [])
         else:
             node.params = {"may_owe": tuple(axis for axis in owed if value in owed[axis])}
             node.rule = _free_result(value, plain)
     return updated
+
+
+def _gradient_layouts(graph: Graph, value: Value, request: Request, alike: dict[Any, set[Layout]]) -> set[Layout]:
+    """If a backward pass made `value`: the layouts of the inputs whose gradient it could be."""
+    source = value.producer and value.producer.source
+    if not source or "transpose(" not in str(source.name_stack):
+        return set()
+    peers = [graph.inputs[i].outs[0].layout.owing(()) for i in request.peers[:1] if graph.inputs[i].fixed]
+    return set(peers) or alike.get((value.shape, value.dtype), set())
 
 
 def _free_result(value: Value, plain: bool) -> Rule:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jdist._layout.grid import Axes
 from jdist._layout.layout import Layout
-from jdist._partition.equality import named_axes
+from jdist._partition.equality import check_reached, named_axes
 from jdist._partition.graph import Graph, Node, Scope, Value
 from jdist._reshard.plan import Plan
 from jdist._reshard.planner import plan_reshard
@@ -89,12 +89,7 @@ class Schedule:
 
     def _check(self, node: Node, scope: Scope, kind: str, axes: Axes, asked: bool) -> None:
         self.communicates = True
-        if scope.diverges & set(axes) or (scope.diverges and kind == "permute"):
-            raise node.error(
-                f"spmdize: a {kind} over {axes} stands in a branch or loop that devices along "
-                f"{self.graph.grid.ordered(scope.diverges)} may not all enter, where it would hang. Move it out. If it "
-                "is the gradient of a whole array that the branch uses, pass in jdist.to_local of that array instead."
-            )
+        check_reached(node, scope, kind, axes)
         if self.strict and not asked:
             raise node.error(
                 f"spmdize(strict=True): the program needs a {kind} over {axes} that no jdist call asked for. "

@@ -27,6 +27,9 @@ class IdentityMap:
         self._entries[id(tracer)] = tracer, fact
 
     def get(self, tracer: Any) -> Any:
+        # jax.grad wraps each argument in a tracer of its own.
+        while id(tracer) not in self._entries and isinstance(tracer, jax.core.Tracer) and hasattr(tracer, "primal"):
+            tracer = tracer.primal
         return self._entries.get(id(tracer), (None, None))[1]
 
 
@@ -65,6 +68,10 @@ current = _current.get
 
 # JAX's own words for what cannot be done inside a shard_map body, and the way out of each.
 _WAYS_OUT = {
+    "Triggering __jax_array__|Error interpreting argument.*DTensor": (
+        "a closed-over DTensor went to an index or a lax function, which take only JAX arrays. "
+        "Write x.array there, or pass x as an argument to the jdist.spmdize function."
+    ),
     "Closing over inputs to shard_map": (
         "a function under spmdize closed over an array on an Explicit mesh. "
         "Pass it as an argument, or make it a DTensor with jdist.distribute."
@@ -81,7 +88,8 @@ _WAYS_OUT = {
 
 @functools.cache
 def _hide_own_frames() -> None:
-    source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
+    for name in ("_layout", "_reshard", "_partition", "_surface", "testing.py"):
+        source_info_util.register_exclusion(os.path.join(os.path.dirname(os.path.dirname(__file__)), name))
 
 
 def in_body(mesh: AnyMesh, thunk: Callable[[], Any], check_vma: bool = True) -> Any:
@@ -101,9 +109,9 @@ def trace(fn: Callable[..., Sequence[Any]], mesh: AnyMesh, avals: Sequence[Any])
     token = _current.set(Tracing(mesh, Grid.of(mesh)))
     try:
         return in_body(mesh, lambda: jax.make_jaxpr(lambda *args: fn(*args))(*avals))
-    except (ValueError, NotImplementedError) as error:
+    except (ValueError, TypeError, NotImplementedError) as error:
         for pattern, way_out in _WAYS_OUT.items():
-            if re.search(pattern, str(error), re.DOTALL) and "jdist." not in str(error):
+            if re.search(pattern, str(error), re.DOTALL) and not re.search(r"jdist\.[a-z]", str(error)):
                 raise ValueError(f"spmdize: {way_out}") from error
         raise
     finally:

@@ -25,7 +25,7 @@ def signature(x: Any, floats: bool) -> Any:
     if is_traced(x):
         return jax.typeof(x), layout_of_array(x, "an argument")
     if isinstance(x, jax.Array | jax.ShapeDtypeStruct):
-        return x.shape, x.dtype, x.weak_type, x.sharding
+        return x.shape, x.dtype, getattr(x, "weak_type", False), x.sharding
     if is_array(x):
         return x.shape, x.dtype
     if is_dynamic(x, floats):

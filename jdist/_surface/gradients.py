@@ -70,8 +70,6 @@ def _differentiated(fn: Callable[..., Any], argnums: Any, has_aux: bool, grad_pl
         forms = forms_for(grad_placements, chosen, "grad_placements")
 
         def of_leaves(moving: list[Any]) -> Any:
-            for old, new in zip(leaves, moving, strict=True):
-                trace.placed(new, trace.layouts.get(old))
             values, new_args = treedef.unflatten(moving), list(args)
             for n, value in zip(numbers, [values] if single else values, strict=True):
                 new_args[n] = value

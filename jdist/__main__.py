@@ -1,0 +1,5 @@
+import sys
+
+from jdist._cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,67 @@
+"""Reads meshes, shapes and placements as people type them."""
+
+import re
+import unicodedata
+
+from jdist._layout.grid import Grid
+from jdist._layout.placements import OPS, Partial, Placement, Replicate, Shard
+
+_DEFAULT_AXES = "xyzwvuts"
+_PLACEMENT = re.compile(
+    r"(?:(?P<axis>\w+)\s*[=:]\s*)?(?:jdist\.)?(?:"
+    r"(?:shard|s)\s*\(?\s*(?:dim\s*=\s*)?(?P<dim>-?\d+)\s*(?:,\s*order\s*=\s*(?P<order>\d+)\s*)?\)?"
+    r"|(?P<replicate>replicated?|r)(?:\s*\(\s*\))?"
+    rf"|(?:partial|p)(?:\s*\(?\s*(?:op\s*=\s*)?(?P<op>{'|'.join(OPS)})\s*\)?|\s*\(\s*\))?"
+    r")(?:[\s,;]+|$)",
+    re.IGNORECASE,
+)
+
+
+def _plain(text: str) -> str:
+    """Without quotes and outer brackets, and with the signs that word processors put in made plain."""
+    text = re.sub("[\"'‘’“”]", "", unicodedata.normalize("NFKC", text)).replace("−", "-").replace("×", "x").strip()
+    return text[1:-1].strip() if text[:1] + text[-1:] in ("()", "[]", "{}") else text
+
+
+def sizes(text: str, flag: str) -> tuple[int, ...]:
+    words = re.split(r"\s*[xX*,;]\s*|\s+", _plain(text).rstrip(", "))
+    if words == [""] and text.strip():
+        return ()
+    # 1,024 is one number to some people, and two to others.
+    if not all(re.fullmatch(r"0|[1-9]\d*(_\d+)*", word) for word in words):
+        raise ValueError(f"{flag}: cannot read {text!r}. Write whole numbers, with no thousands separator, as in 2x4 or 2,4.")
+    return tuple(map(int, words))
+
+
+def grid(text: str, default_names: str | tuple[str, ...] = _DEFAULT_AXES) -> Grid:
+    named = r"([^\W\d]\w*)\s*[=:]\s*(\d+)(?:\s*[,;*]\s*|\s+[xX]\s+|\s+|$)"
+    if re.fullmatch(f"(?:{named})+", _plain(text)):
+        names, counts = zip(*((name, int(n)) for name, n in re.findall(named, _plain(text))), strict=True)
+    elif re.search("[=:]", text):
+        raise ValueError(f"--mesh: cannot read {text!r}. Name every axis or none, as in dp=2,tp=4 or 2x4.")
+    else:
+        counts = sizes(text, "--mesh")
+        names = tuple(default_names[i] if i < len(default_names) else f"axis{i}" for i in range(len(counts)))
+    if min(counts, default=0) < 1 or len(set(names)) < len(names):
+        raise ValueError(f"--mesh: {text!r} is no mesh. Give each axis its own name and a size of 1 or more, as in dp=2,tp=4.")
+    return Grid(tuple(names), tuple(counts))
+
+
+def placements(text: str, flag: str) -> list[Placement] | dict[str, Placement]:
+    rest, found = _plain(text), []
+    while rest or not found:
+        match = _PLACEMENT.match(rest)
+        if not match:
+            raise ValueError(
+                f"{flag}: cannot read {rest or text!r}. Write one of S0, R, P or P(max) for each mesh axis, as in S0,R; "
+                "or name the axes, as in tp=S1."
+            )
+        placement: Placement = Replicate() if match["replicate"] else Partial((match["op"] or "sum").lower())
+        if match["dim"]:
+            placement = Shard(int(match["dim"]), match["order"] and int(match["order"]))  # type: ignore[arg-type]
+        found.append((match["axis"], placement))
+        rest = rest[match.end() :]
+    axes = [axis for axis, _ in found if axis]
+    if axes and len(set(axes)) != len(found):
+        raise ValueError(f"{flag}: cannot read {text!r}. Name each axis once, or name none, as in dp=S0,tp=R or S0,R.")
+    return dict(found) if axes else [placement for _, placement in found]
