@@ -84,6 +84,9 @@ def by_hand(mesh, specs, token_spec):
             return lax.all_gather(weight, "dp", axis=tuple(spec).index("dp"), tiled=True)
         return lax.pcast(weight, dp, to="varying")
 
+    def add_up(x):
+        return lax.psum(x, tp) if tp else x
+
     def entering(p, x):
         return lax.pcast(gpt.normalize(p, x), tp, to="varying")
 
@@ -91,19 +94,20 @@ def by_hand(mesh, specs, token_spec):
         table = params["tokens"]
         rows = tokens - len(table) * lax.axis_index(tp) if tp else tokens
         held = (rows >= 0) & (rows < len(table))
-        x = lax.psum(jnp.where(held[:, :-1, None], table[rows[:, :-1]], 0), tp) + params["positions"]
+        x = add_up(jnp.where(held[:, :-1, None], table[rows[:, :-1]], 0)) + params["positions"]
         for p in params["layers"]:
-            x = x + lax.psum(gpt.attend(p, entering(p["norm1"], x)), tp) + p["mix"]["bias"]
-            x = x + lax.psum(gpt.feed_forward(p, entering(p["norm2"], x)), tp) + p["contract"]["bias"]
+            x = x + add_up(gpt.attend(p, entering(p["norm1"], x))) + p["mix"]["bias"]
+            x = x + add_up(gpt.feed_forward(p, entering(p["norm2"], x))) + p["contract"]["bias"]
         logits = entering(params["norm"], x) @ table.T
-        logits -= lax.pmax(lax.stop_gradient(logits).max(-1, keepdims=True), tp)
+        top = lax.stop_gradient(logits).max(-1, keepdims=True)
+        logits -= lax.pmax(top, tp) if tp else top
         right = jnp.where(held[:, 1:], jnp.take_along_axis(logits, rows[:, 1:, None], -1, mode="clip")[..., 0], 0)
-        return (jnp.log(lax.psum(jnp.exp(logits).sum(-1), tp)) - lax.psum(right, tp)).mean()
+        return (jnp.log(add_up(jnp.exp(logits).sum(-1))) - add_up(right)).mean()
 
     def total(params, tokens):
         params = jax.tree.map(whole_along_dp, params, specs)
         if tokens.ndim == 2:
-            return lax.pmean(loss(params, tokens), dp)
+            return lax.pmean(loss(params, tokens), dp) if dp else loss(params, tokens)
         return lax.pmean(lax.map(jax.checkpoint(functools.partial(loss, params)), tokens).mean(), dp)
 
     both = jax.shard_map(jax.value_and_grad(total), mesh=mesh, in_specs=(specs, token_spec), out_specs=(P(), specs))

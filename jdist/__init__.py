@@ -18,14 +18,47 @@ from jdist._surface.patterns import by_path, fsdp, placements_like
 from jdist._surface.pictures import visualize
 from jdist._surface.pieces import from_blocks, from_slabs
 from jdist._surface.resharding import annotate, plan, redistribute
-from jdist._surface.spmdize import spmdize
+from jdist._surface.spmdize import current_mesh, spmdize
 from jdist._surface.submeshes import from_submeshes, to_submeshes
 
 __version__ = "0.1.0"
 
 __all__ = [
-    "Collective", "DTensor", "Local", "Partial", "Placement", "Plan", "Replicate", "Report", "Shard", "annotate",
-    "by_path", "compose", "distribute", "distribute_as", "explain", "from_blocks", "from_local", "from_slabs",
-    "from_submeshes", "fsdp", "grad", "load", "local_indices", "local_map", "placements_like", "plan", "redistribute",
-    "register_rule", "save", "spmdize", "submeshes", "testing", "to_local", "to_submeshes", "value_and_grad", "visualize",
+    "Collective",
+    "DTensor",
+    "Local",
+    "Partial",
+    "Placement",
+    "Plan",
+    "Replicate",
+    "Report",
+    "Shard",
+    "annotate",
+    "by_path",
+    "compose",
+    "current_mesh",
+    "distribute",
+    "distribute_as",
+    "explain",
+    "from_blocks",
+    "from_local",
+    "from_slabs",
+    "from_submeshes",
+    "fsdp",
+    "grad",
+    "load",
+    "local_indices",
+    "local_map",
+    "placements_like",
+    "plan",
+    "redistribute",
+    "register_rule",
+    "save",
+    "spmdize",
+    "submeshes",
+    "testing",
+    "to_local",
+    "to_submeshes",
+    "value_and_grad",
+    "visualize",
 ]

@@ -22,7 +22,9 @@ __all__ = ["assert_close", "assert_collectives", "assert_matches_one_device"]
 def assert_close(actual: Any, expected: Any, *, rtol: float = 1e-4, atol: float = 1e-5, name: str = "result") -> None:
     """Asserts that all replicas agree, and that the trees have the same shapes, dtypes and, closely, values."""
     try:
-        (got, structure), (wanted, expected_structure) = (leaves_with_names(compose(x, check=True), name) for x in (actual, expected))
+        (got, structure), (wanted, expected_structure) = (
+            leaves_with_names(compose(x, check=True), name) for x in (actual, expected)
+        )
     except ValueError as error:
         raise AssertionError(f"{name}: {error}") from None
     if structure != expected_structure:

@@ -76,7 +76,9 @@ def unary(d, x):
 @op
 def binary(d, x):
     y = d.operand(*[n if d.int(0, 3) else 1 for n in x.shape][d.int(0, 1) :])
-    return d.pick(jnp.add, jnp.subtract, jnp.multiply, lambda x, y: x / (2 + y * y), lambda x, y: jnp.where(y > 0.123, x, y))(x, y)
+    return d.pick(
+        jnp.add, jnp.subtract, jnp.multiply, lambda x, y: x / (2 + y * y), lambda x, y: jnp.where(y > 0.123, x, y)
+    )(x, y)
 
 
 @op
@@ -143,12 +145,19 @@ def rearrange(d, x):
 @op
 def slices(d, x):
     starts = [d.int(0, n - 1) * d.int(0, 1) for n in x.shape]
-    return lax.slice(x, starts, [d.pick(n, d.int(s + 1, n)) for s, n in zip(starts, x.shape, strict=True)], [d.pick(1, 1, 2, 3) for _ in starts])
+    return lax.slice(
+        x,
+        starts,
+        [d.pick(n, d.int(s + 1, n)) for s, n in zip(starts, x.shape, strict=True)],
+        [d.pick(1, 1, 2, 3) for _ in starts],
+    )
 
 
 @op
 def pad(d, x):
-    config = [(d.int(-(n > 2), 3), d.int(-(n > 2), 3), d.pick(0, 0, 1, 2)) if d.int(0, 1) else (0, 0, 0) for n in x.shape]
+    config = [
+        (d.int(-(n > 2), 3), d.int(-(n > 2), 3), d.pick(0, 0, 1, 2)) if d.int(0, 1) else (0, 0, 0) for n in x.shape
+    ]
     return lax.pad(x, d.pick(lambda: 0.0, lambda: 1.5, d.operand)(), config)
 
 
@@ -163,7 +172,9 @@ def join_or_split(d, x):
 @op
 def dynamic(d, x):
     sizes, starts = [d.pick(n, d.int(1, n)) for n in x.shape], [d.indices(n, beyond=2) for n in x.shape]
-    return lax.dynamic_slice(x, starts, sizes) if d.int(0, 1) else lax.dynamic_update_slice(x, d.operand(*sizes), starts)
+    return (
+        lax.dynamic_slice(x, starts, sizes) if d.int(0, 1) else lax.dynamic_update_slice(x, d.operand(*sizes), starts)
+    )
 
 
 @op
@@ -184,7 +195,10 @@ def scatter(d, x):
     if d.int(0, 3) == 0:
         at = d.operands(d.rng.permutation(x.shape[dim] + 1)[:count].astype("i"))
         return x.at[(slice(None),) * dim + (at,)].set(d.operand(*with_dim(x.shape, dim, len(at))), mode="drop")
-    at, update = (slice(None),) * dim + (d.indices(x.shape[dim], count, beyond=1),), d.operand(*with_dim(x.shape, dim, count))
+    at, update = (
+        (slice(None),) * dim + (d.indices(x.shape[dim], count, beyond=1),),
+        d.operand(*with_dim(x.shape, dim, count)),
+    )
     name = d.pick("add", "add", "subtract", "max", "min", "multiply")
     if name in ("add", "subtract"):
         return getattr(x.at[at], name)(update, mode=d.pick("drop", "clip"))
@@ -198,14 +212,18 @@ def convolve(d, x):
     kernel = d.operand(groups * d.int(1, 3), x.shape[1] // groups, *[d.int(1, 3) for _ in range(spatial)])
     strides, dilate_x, dilate_kernel = ([d.pick(1, 1, 2) for _ in range(spatial)] for _ in range(3))
     padding = [(d.int(2, 3), d.int(2, 3)) for _ in range(spatial)]
-    return lax.conv_general_dilated(x, kernel, strides, padding, dilate_x, dilate_kernel, feature_group_count=groups) / 2
+    return (
+        lax.conv_general_dilated(x, kernel, strides, padding, dilate_x, dilate_kernel, feature_group_count=groups) / 2
+    )
 
 
 @op
 def pool(d, x):
     window, strides = [d.int(1, min(3, n)) for n in x.shape], [d.pick(1, 1, 2, 3) for _ in x.shape]
     start, combine = d.pick((0.0, lax.add), (-np.inf, lax.max), (np.inf, lax.min))
-    return lax.reduce_window(x if combine is lax.add else untied(x), start, combine, window, strides, d.pick("SAME", "VALID"))
+    return lax.reduce_window(
+        x if combine is lax.add else untied(x), start, combine, window, strides, d.pick("SAME", "VALID")
+    )
 
 
 @op
@@ -213,7 +231,9 @@ def algebra(d, x):
     if x.ndim < 2 or d.int(0, 2) == 0:
         return jnp.fft.fft(x, axis=d.dim(x)).real / 3
     square = jnp.tanh(x) @ jnp.tanh(x).mT / x.shape[-1] + 2 * jnp.eye(x.shape[-2])
-    return d.pick(jnp.linalg.cholesky, jnp.linalg.inv, lambda a: jnp.linalg.solve(a, x), lambda a: jnp.linalg.slogdet(a)[1])(square)
+    return d.pick(
+        jnp.linalg.cholesky, jnp.linalg.inv, lambda a: jnp.linalg.solve(a, x), lambda a: jnp.linalg.slogdet(a)[1]
+    )(square)
 
 
 @op
@@ -235,10 +255,31 @@ def control(d, x):
         lambda: lax.scan(lambda c, _: (c / 2 + y, None), x, length=3)[0],
         lambda: lax.fori_loop(0, 2, lambda i, c: jnp.sin(c) + c.mean() * y, x),
         lambda: lax.cond(flag > 0, lambda: x + y, lambda: jnp.cos(x) * y.sum(0)),
-        lambda: x + lax.while_loop(lambda c: c[0] < flag + 1, lambda c: (c[0] + 1, c[1] + c[1].mean(0)), (0, lax.stop_gradient(y)))[1],
+        lambda: (
+            x
+            + lax.while_loop(
+                lambda c: c[0] < flag + 1, lambda c: (c[0] + 1, c[1] + c[1].mean(0)), (0, lax.stop_gradient(y))
+            )[1]
+        ),
         lambda: jax.checkpoint(lambda x: jnp.sin(x * y.mean(-1, keepdims=True)))(x),
         lambda: jax.vmap(lambda a, b: jnp.tanh(a) + b.sum())(x, y),
     )()
+
+
+def to_a_submesh(x, d):
+    part = d.pick(*jdist.submeshes(jdist.current_mesh(), d.pick(*jdist.current_mesh().axis_names)))
+    return jdist.redistribute(x, random_placements(d.rng, part, x.ndim), mesh=part)
+
+
+def through_submeshes(x, d):
+    mesh = jdist.current_mesh()
+    axis, placements = d.pick(*mesh.axis_names), random_placements(d.rng, mesh, x.ndim)
+    return (
+        jdist.from_submeshes(
+            [part * 2 for part in jdist.to_submeshes(x, axis, placements)], mesh, placements, axis=axis
+        )
+        / 2
+    )
 
 
 def program(seed, mesh):
@@ -253,7 +294,12 @@ def program(seed, mesh):
             draw = Draw(step_seed, pool, operands)
             x = draw.pick(*[value for value in pool if 0 < value.ndim <= 4 and 0 < value.size < 1500][-2:] or pool[:1])
             y = fn(draw, x).astype(np.float32)
-            placements, call = random_placements(draw.rng, mesh, y.ndim), draw.pick(None, None, jdist.redistribute, jdist.annotate)
+            placements, call = (
+                random_placements(draw.rng, mesh, y.ndim),
+                draw.pick(None, None, jdist.redistribute, jdist.annotate),
+            )
+            if seed % 3 == 2 and draw.int(0, 2):
+                call, placements = draw.pick(to_a_submesh, through_submeshes), draw
             pool.append(call(y * 1, placements) if place and call else y)
         return pool[-2:]
 
@@ -265,14 +311,24 @@ def program(seed, mesh):
 def whims(seed):
     """Makes the pass take options at random, so that it also emits those that its costs would seldom choose."""
     rng, weigh = np.random.default_rng(seed), AxisCosts._weigh
-    return mock.patch.object(AxisCosts, "_weigh", lambda self, node, option: weigh(self, node, option) - 1e5 * rng.random() * (min(option.ins + option.outs) < -1 or option.factor is not None))
+    return mock.patch.object(
+        AxisCosts,
+        "_weigh",
+        lambda self, node, option: (
+            weigh(self, node, option)
+            - 1e5 * rng.random() * (min(option.ins + option.outs) < -1 or option.factor is not None)
+        ),
+    )
 
 
 def check_program(seed):
     rng = np.random.default_rng([seed, 1])
     mesh = random_mesh(rng)
     fn, args = program(seed, mesh)
-    placed = [hostile(x, mesh, random_placements(rng, mesh, x.ndim)) if i == 0 or rng.random() < 0.8 else x for i, x in enumerate(args)]
+    placed = [
+        hostile(x, mesh, random_placements(rng, mesh, x.ndim)) if i == 0 or rng.random() < 0.8 else x
+        for i, x in enumerate(args)
+    ]
     floats = [i for i, x in enumerate(args) if x.dtype.kind == "f"]
 
     def loss(moving, args, place):

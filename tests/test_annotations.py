@@ -99,7 +99,9 @@ def test_jax_constraints_are_annotations_or_name_annotate():
     for explicit, constrain in [(False, lax.with_sharding_constraint), (True, jax.sharding.reshard)]:
         mesh = make_mesh(x=2, explicit=explicit)
         x = jdist.distribute(normal(4, 4), mesh, [S0])
-        check(jdist.spmdize(lambda x, c=constrain, m=mesh: c(x, NamedSharding(m, Spec(None, "x"))))(x), normal(4, 4), [S1])
+        check(
+            jdist.spmdize(lambda x, c=constrain, m=mesh: c(x, NamedSharding(m, Spec(None, "x"))))(x), normal(4, 4), [S1]
+        )
         with pytest.raises(ValueError, match=r"jdist\.annotate"):
             jdist.spmdize(lambda x, c=constrain: c(x, Spec(None, "x")))(x)
         with pytest.raises(ValueError, match=r"jdist\.annotate"):
@@ -114,7 +116,9 @@ def test_strict(mesh):
     def unasked(x, w):
         return jnp.tanh(x @ w)
 
-    with pytest.raises(ValueError, match=rf"(?s)all_reduce over \('tp',\).*test_annotations.py:{unasked.__code__.co_firstlineno + 1}"):
+    with pytest.raises(
+        ValueError, match=rf"(?s)all_reduce over \('tp',\).*test_annotations.py:{unasked.__code__.co_firstlineno + 1}"
+    ):
         jdist.spmdize(unasked, strict=True)(x, w)
     for asked in (
         lambda x, w: jdist.redistribute(x @ w, [R, R]),

@@ -8,7 +8,20 @@ from jax import lax
 
 import jdist
 from jdist import Partial, from_local, to_local
-from tests.helpers import S0, S1, P, R, check, compiled_kinds, hostile, kinds, make_mesh, normal, random_mesh, random_placements
+from tests.helpers import (
+    S0,
+    S1,
+    P,
+    R,
+    check,
+    compiled_kinds,
+    hostile,
+    kinds,
+    make_mesh,
+    normal,
+    random_mesh,
+    random_placements,
+)
 
 W, X = normal(4, 3), normal(8, 4)
 TRUE = jax.grad(lambda w: (jnp.tanh(X @ w) ** 2).sum())
@@ -47,7 +60,9 @@ def test_declared_gradients(mesh, declared_by, placements, expected):
         "grad": jdist.grad(local_loss, grad_placements=placements),
         "to_local": jdist.grad(lambda w, x: local_loss(w, x, grad_placements=placements)),
         "both": jdist.grad(lambda w, x: local_loss(w, x, grad_placements=[S1, R]), grad_placements=placements),
-        "closure": jdist.grad(lambda w, x: from_local((jnp.tanh(to_local(x) @ w) ** 2).sum(), [P, P]), grad_placements=placements),
+        "closure": jdist.grad(
+            lambda w, x: from_local((jnp.tanh(to_local(x) @ w) ** 2).sum(), [P, P]), grad_placements=placements
+        ),
     }[declared_by]
     out = grad(*placed(mesh))
     check(out, TRUE(W), placements)
@@ -134,7 +149,9 @@ FALSE_CLAIMS = {
     "a branch on a block": lambda x, w: lax.cond(to_local(x).sum() > 0, lambda: w, lambda: -w),
     "a loop on a block": lambda x, w: lax.while_loop(lambda i: i < lax.axis_index("tp"), lambda i: i + 1, 0),
     "a callback": lambda x, w: jax.pure_callback(np.sum, jax.ShapeDtypeStruct((), "f"), to_local(x)),
-    "a carry": lambda x, w: lax.scan(lambda c, _: ((c[1], to_local(x).sum()), None), (to_local(w).sum(),) * 2, length=2)[0][0],
+    "a carry": lambda x, w: lax.scan(
+        lambda c, _: ((c[1], to_local(x).sum()), None), (to_local(w).sum(),) * 2, length=2
+    )[0][0],
     "a sum over one axis": lambda x, w: lax.psum(to_local(x), "dp"),
 }
 
@@ -194,7 +211,11 @@ def test_local_map(any_mesh):
 @pytest.mark.parametrize("outer", [jax.grad, jdist.grad])
 @pytest.mark.parametrize("inner", [jdist.grad, jax.grad, lambda f: jax.grad(jdist.spmdize(f))])
 def test_grad_of_grad(mesh, outer, inner):
-    check(outer(lambda w, x: (inner(local_loss)(w, x) ** 2).sum())(*placed(mesh)), jax.grad(lambda w: (TRUE(w) ** 2).sum())(W), tol=1e-3)
+    check(
+        outer(lambda w, x: (inner(local_loss)(w, x) ** 2).sum())(*placed(mesh)),
+        jax.grad(lambda w: (TRUE(w) ** 2).sum())(W),
+        tol=1e-3,
+    )
 
 
 def test_forward_mode_is_a_clear_error(mesh):

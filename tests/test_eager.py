@@ -52,7 +52,9 @@ def pointers(x):
     return [shard.data.unsafe_buffer_pointer() for shard in jax.tree.leaves(x)[0].addressable_shards]
 
 
-@pytest.mark.parametrize(("src", "dst"), [([S0, S1], [S0, S1]), ([S0, S1], [S1, S0]), ([R, S0], [S0, S0]), ([P, R], [P, R])])
+@pytest.mark.parametrize(
+    ("src", "dst"), [([S0, S1], [S0, S1]), ([S0, S1], [S1, S0]), ([R, S0], [S0, S0]), ([P, R], [P, R])]
+)
 def test_the_boundary_copies_nothing(any_mesh, src, dst):
     x = jdist.distribute(normal(8, 8), any_mesh, src)
     assert pointers(x) == pointers(jdist.to_local(x)) == pointers(jdist.from_local(jdist.to_local(x), dst))

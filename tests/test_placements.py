@@ -125,7 +125,9 @@ def test_other_bad_input(mesh, pair):
     with pytest.raises(ValueError, match=r"blocks\[1\]: it differs from blocks\[0\]"):
         jdist.from_blocks([normal(2), normal(2, seed=1)], pair, [R])
     with pytest.raises(ValueError, match=r"b\['k'\] is on the mesh \(x=2\).*redistribute"):
-        jdist.spmdize(lambda a, b: a + b["k"])(jdist.distribute(normal(4), mesh, {}), {"k": jdist.distribute(normal(4), pair, {})})
+        jdist.spmdize(lambda a, b: a + b["k"])(
+            jdist.distribute(normal(4), mesh, {}), {"k": jdist.distribute(normal(4), pair, {})}
+        )
     with pytest.raises(ValueError, match="no argument is on a mesh"):
         jdist.spmdize(jnp.sin)(normal(4))
     with pytest.raises(ValueError, match="does not fit its placements"):

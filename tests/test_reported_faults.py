@@ -82,7 +82,10 @@ def test_boolean_reductions(pair):  # pytorch/pytorch 165923
 
 
 def test_softmax_of_large_logits(pair):  # tenstorrent/tt-xla 6075
-    check(jdist.spmdize(jax.nn.softmax)(distribute(F([200, 201, 202, 203]), pair, [S0])), F([0.03206, 0.08714, 0.23688, 0.64391]))
+    check(
+        jdist.spmdize(jax.nn.softmax)(distribute(F([200, 201, 202, 203]), pair, [S0])),
+        F([0.03206, 0.08714, 0.23688, 0.64391]),
+    )
 
 
 @pytest.mark.parametrize("x", [normal(50), np.int32([7, 1])])
@@ -115,7 +118,10 @@ def test_uneven_dim_over_two_axes():  # pytorch/pytorch 194457
 
 
 def test_axes_out_of_mesh_order():  # pytorch/pytorch 150146
-    check(distribute(np.arange(4), make_mesh(dp=2, tp=2), Spec(("tp", "dp"))).blocks(), list(np.int32([[0], [2], [1], [3]])))
+    check(
+        distribute(np.arange(4), make_mesh(dp=2, tp=2), Spec(("tp", "dp"))).blocks(),
+        list(np.int32([[0], [2], [1], [3]])),
+    )
 
 
 def test_reshape_across_a_sharded_dim(pair):  # pytorch/pytorch 179509
@@ -152,7 +158,9 @@ def test_random_numbers(mesh, shape, placements):  # pytorch/pytorch 168058
     def draw(key):
         return jax.random.normal(key, shape)
 
-    np.testing.assert_array_equal(jdist.spmdize(draw, mesh=mesh, out_placements=placements)(jax.random.key(1)), draw(jax.random.key(1)))
+    np.testing.assert_array_equal(
+        jdist.spmdize(draw, mesh=mesh, out_placements=placements)(jax.random.key(1)), draw(jax.random.key(1))
+    )
 
 
 @pytest.mark.parametrize("sizes", [(1, 2), (2, 1), (1, 1)])

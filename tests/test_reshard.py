@@ -30,7 +30,10 @@ def test_every_pair(mesh, shape, first):
     check_many(normal(*shape), mesh, [(src, dst) for src in forms if src[0] == first for dst in forms])
 
 
-@pytest.mark.parametrize(("op", "sizes"), [("sum", (2, 2, 2)), ("sum", (2, 1, 3)), ("max", (2, 2, 2)), ("prod", (1, 3, 2)), ("avg", (2, 2, 2))])
+@pytest.mark.parametrize(
+    ("op", "sizes"),
+    [("sum", (2, 2, 2)), ("sum", (2, 1, 3)), ("max", (2, 2, 2)), ("prod", (1, 3, 2)), ("avg", (2, 2, 2))],
+)
 def test_sample_on_three_axes(op, sizes):
     rng, mesh = np.random.default_rng(1), make_mesh(**dict(zip("abc", sizes, strict=True)))
     check_many(normal(12, 7, 9), mesh, [[random_placements(rng, mesh, 3, op=op) for _ in "sd"] for _ in range(30)])
@@ -38,7 +41,10 @@ def test_sample_on_three_axes(op, sizes):
 
 @pytest.mark.parametrize("sizes", [(2, 4), (2, 2, 2)])
 def test_even_moves_meet_the_bound(sizes):
-    mesh, forms = AbstractMesh(sizes, tuple("abc"[: len(sizes)])), list(itertools.product([R, S0, S1, S2], repeat=len(sizes)))
+    mesh, forms = (
+        AbstractMesh(sizes, tuple("abc"[: len(sizes)])),
+        list(itertools.product([R, S0, S1, S2], repeat=len(sizes))),
+    )
     for src, dst in list(itertools.product(forms, repeat=2))[:: 1 if len(sizes) == 2 else 11]:
         plan = jdist.plan((128,) * 3, "float32", mesh, src, dst)
         assert plan.bytes == plan.bound_bytes, plan
@@ -81,7 +87,11 @@ DTYPES = "bool int8 uint16 int4 bfloat16 float16 float8_e4m3fn float8_e5m2 float
 
 @pytest.mark.parametrize("dtype", DTYPES.split())
 def test_every_dtype_moves_at_its_own_width(mesh, dtype):
-    whole = jax.random.split(jax.random.key(0), (8, 10)) if dtype == "key" else (normal(8, 10) * 2).clip(0).astype(jnp.dtype(dtype))
+    whole = (
+        jax.random.split(jax.random.key(0), (8, 10))
+        if dtype == "key"
+        else (normal(8, 10) * 2).clip(0).astype(jnp.dtype(dtype))
+    )
     x, targets = jdist.distribute(whole, mesh, [S0, S1]), [[S1, S0], [R, R], [S0, S0], [R, S1]]
     outs = jdist.spmdize(lambda x: [jdist.redistribute(x, dst) for dst in targets])(x)
     jdist.testing.assert_close(outs, [whole] * 4, rtol=0, atol=0)
@@ -110,7 +120,9 @@ def test_backward_is_the_reverse_plan(mesh, src, dst):
     assert sum(size for _, size in compiled(backward, x, ct)) == jdist.plan((64, 64), "float32", mesh, dst, src).bytes
 
 
-@pytest.mark.parametrize("sizes", [(8, 8), (4, 4, 4), (4, 8, 32), (16, 16, 16), (64, 64), (2, 4, 8, 16), (6, 12), (3, 5, 7)])
+@pytest.mark.parametrize(
+    "sizes", [(8, 8), (4, 4, 4), (4, 8, 32), (16, 16, 16), (64, 64), (2, 4, 8, 16), (6, 12), (3, 5, 7)]
+)
 def test_plans_stay_small_on_large_meshes(sizes):
     rng, mesh, n = np.random.default_rng(0), AbstractMesh(sizes, tuple("abcd"[: len(sizes)])), math.prod(sizes)
     for shape in [(4 * n, 2 * n, n), (50 * n + 1, 31 * n - 7)] * 10:

@@ -52,7 +52,19 @@ def test_a_cut_dim_is_not_gathered(fn, expected):
     assert report.bytes <= 101 * 8 * 4 * 1.01
 
 
-@pytest.mark.parametrize("fn", [jnp.sort, jnp.fft.rfft, jnp.linalg.qr, jnp.linalg.inv, jnp.linalg.eigvalsh, jnp.linalg.svdvals, jnp.linalg.det, jnp.diagonal])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        jnp.sort,
+        jnp.fft.rfft,
+        jnp.linalg.qr,
+        jnp.linalg.inv,
+        jnp.linalg.eigvalsh,
+        jnp.linalg.svdvals,
+        jnp.linalg.det,
+        jnp.diagonal,
+    ],
+)
 def test_batch_dims_need_no_collective(mesh, fn):
     x = hostile(normal(13, 3, 3) + 3 * np.eye(3, dtype="f"), mesh, [S0, S0])
     fn = (lambda x: jnp.diagonal(x, 0, 1, 2)) if fn is jnp.diagonal else fn
@@ -88,11 +100,30 @@ def test_random_bits(mesh, dtype, impl):
 def test_64_bit_types(mesh):
     with jax.enable_x64():
         x = jdist.distribute(normal(7, 5).astype("d"), mesh, [S1, S0])
-        assert_matches_one_device(lambda x: (x + jax.random.normal(jax.random.key(0), x.shape)).cumsum(0)[x.argmax(0)].max(0), x, rtol=1e-12, atol=1e-12)
+        assert_matches_one_device(
+            lambda x: (x + jax.random.normal(jax.random.key(0), x.shape)).cumsum(0)[x.argmax(0)].max(0),
+            x,
+            rtol=1e-12,
+            atol=1e-12,
+        )
 
 
-LINEAR = [lambda p: 2 * p, lambda p: -p.T, lambda p: p + p, lambda p: p @ normal(4, 3), lambda p: p[1:].sum(1), lambda p: p / 3]
-NOT_LINEAR = [lambda p: p + 1, lambda p: p * p, lambda p: 1 / p, jnp.abs, lambda p: jnp.pad(p, 1, constant_values=1), lambda p: p.astype("i") // 2]
+LINEAR = [
+    lambda p: 2 * p,
+    lambda p: -p.T,
+    lambda p: p + p,
+    lambda p: p @ normal(4, 3),
+    lambda p: p[1:].sum(1),
+    lambda p: p / 3,
+]
+NOT_LINEAR = [
+    lambda p: p + 1,
+    lambda p: p * p,
+    lambda p: 1 / p,
+    jnp.abs,
+    lambda p: jnp.pad(p, 1, constant_values=1),
+    lambda p: p.astype("i") // 2,
+]
 
 
 @pytest.mark.parametrize("fn", LINEAR + NOT_LINEAR)

@@ -51,7 +51,9 @@ OUTSIDE = {
     "checkpoint": lambda f: jax.grad(lambda x, w: jax.checkpoint(f)(x, w).sum()),
     "scan": lambda f: jax.grad(lambda x, w: lax.scan(lambda c, _: (c + f(x, w).sum(), None), 0.0, length=2)[0]),
     "cond": lambda f: lambda x, w: lax.cond(True, f, lambda x, w: -f(x, w), x, w),
-    "while": lambda f: lambda x, w: lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1] + f(x, w)), (0, f(x, w)))[1],
+    "while": lambda f: (
+        lambda x, w: lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1] + f(x, w)), (0, f(x, w)))[1]
+    ),
 }
 
 
@@ -68,7 +70,9 @@ def test_transformations_outside(any_mesh, transform):
 def test_vmap_outside_and_inside(mesh, args):
     stack, expected = jdist.distribute(normal(3, 6, 7), mesh, [S1, S2]), np.tanh(normal(3, 6, 7)).sum(2)
     check(jax.vmap(spmdize(lambda x: jnp.tanh(x).sum(1)))(stack), expected)
-    check(jax.vmap(lambda x: jdist.from_local(jdist.to_local(x, fill=0).map(jnp.tanh).sum(1), [S0, P]))(stack), expected)
+    check(
+        jax.vmap(lambda x: jdist.from_local(jdist.to_local(x, fill=0).map(jnp.tanh).sum(1), [S0, P]))(stack), expected
+    )
     local = jdist.local_map(lambda b: jnp.tanh(b).sum(1), [S0, P], [S0, S1], fill=0)
     check(spmdize(jax.vmap(local))(stack), expected)
     check(jax.vmap(jax.grad(spmdize(lambda x: jnp.sin(x).sum())))(stack), np.cos(normal(3, 6, 7)))
@@ -120,7 +124,9 @@ def test_an_unused_result_adds_no_nan_to_the_gradient(mesh):
 
 def test_a_value_is_resharded_once(mesh):
     x = jdist.distribute(normal(8, 8), mesh, [R, S0])
-    assert kinds(lambda x: [jdist.redistribute(y, [R, R]) for y in (x, x.T, 2 * x)] + [jdist.redistribute(x, [R, S1])], x) == ["all_gather"]
+    assert kinds(
+        lambda x: [jdist.redistribute(y, [R, R]) for y in (x, x.T, 2 * x)] + [jdist.redistribute(x, [R, S1])], x
+    ) == ["all_gather"]
 
 
 def test_loop_invariant_reshards_are_hoisted(mesh):

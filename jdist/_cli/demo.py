@@ -45,8 +45,14 @@ def _mesh(text: str | None) -> Mesh:
     if text is None and jax.default_backend() != "cpu":
         shape = count // math.gcd(count, 4), math.gcd(count, 4)
     if math.prod(shape) > count:
-        remedy = f"It simulates up to {_MOST_SIMULATED}." if jax.default_backend() == "cpu" else "Set JAX_PLATFORMS=cpu to simulate them."
-        raise ValueError(f"--mesh: {text} needs {math.prod(shape):,} devices, but there are {count}. Use a smaller mesh. {remedy}")
+        remedy = (
+            f"It simulates up to {_MOST_SIMULATED}."
+            if jax.default_backend() == "cpu"
+            else "Set JAX_PLATFORMS=cpu to simulate them."
+        )
+        raise ValueError(
+            f"--mesh: {text} needs {math.prod(shape):,} devices, but there are {count}. Use a smaller mesh. {remedy}"
+        )
     return jax.make_mesh(shape, ("dp", "tp"))
 
 
@@ -66,16 +72,24 @@ def demo(mesh_text: str | None, path: str | None, steps: int) -> None:
     count = sum(x.size for x in jax.tree.leaves(alone[0]))
     kind = "simulated CPU" if jax.default_backend() == "cpu" else mesh.devices.flat[0].device_kind
     print(f"Training a GPT of {count:,} parameters on {len(data):,} characters, on {mesh.size} {kind} devices.")
-    print(f"Its vocabulary has {sizes.vocabulary} tokens:\n\n{jdist.visualize(params['tokens'])}\n\nCompiling...", flush=True)
+    print(
+        f"Its vocabulary has {sizes.vocabulary} tokens:\n\n{jdist.visualize(params['tokens'])}\n\nCompiling...",
+        flush=True,
+    )
 
     spmd_step, one_device_step = jdist.spmdize(gpt.step), jax.jit(gpt.step)
     rng, start, worst = np.random.default_rng(0), time.monotonic(), 0.0
     for i in range(1, steps + 1):
-        tokens = data[rng.integers(len(data) - sizes.length, size=(sizes.batch, 1)) + np.arange(sizes.length + 1)].astype(np.int32)
+        tokens = data[
+            rng.integers(len(data) - sizes.length, size=(sizes.batch, 1)) + np.arange(sizes.length + 1)
+        ].astype(np.int32)
         batch = jdist.distribute(tokens, mesh, {"dp": jdist.Shard(0)})
         *placed, loss = spmd_step(*placed, batch)  # type: ignore[assignment]
         *alone, expected = one_device_step(*alone, tokens)  # type: ignore[assignment]
         worst = float(np.maximum(worst, abs(float(loss) - float(expected))))
         if i in (1, steps) or i % max(1, steps // 10) == 0:
-            print(f"step {i:4}/{steps}  loss {loss:.4f}  one device {expected:.4f}  {time.monotonic() - start:4.0f} s", flush=True)
+            print(
+                f"step {i:4}/{steps}  loss {loss:.4f}  one device {expected:.4f}  {time.monotonic() - start:4.0f} s",
+                flush=True,
+            )
     print(f"\nLargest difference from the one-device loss: {worst:.1e}\n\n{jdist.explain(spmd_step, *placed, batch)}")

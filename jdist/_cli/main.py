@@ -28,7 +28,9 @@ def _parser() -> argparse.ArgumentParser:
     plan = commands.add_parser("plan", help="print the steps, bytes and memory of one reshard; needs no devices")
     plan.add_argument("--mesh", nargs="+", required=True, help="as in 2x4, or dp=2,tp=4")
     plan.add_argument("--shape", nargs="+", required=True, help="the global shape, as in 1024,1024")
-    plan.add_argument("--from", nargs="+", required=True, dest="src", help="placements, as in S0,R or tp=Shard(1) or P(max),R")
+    plan.add_argument(
+        "--from", nargs="+", required=True, dest="src", help="placements, as in S0,R or tp=Shard(1) or P(max),R"
+    )
     plan.add_argument("--to", nargs="+", required=True, dest="dst", help="placements")
     plan.add_argument("--dtype", default="float32", help="default: float32")
     plan.add_argument("--json", action="store_true", help="print JSON")
@@ -53,7 +55,11 @@ def _dtype(name: str) -> jnp.dtype:
 
 
 def _plan(args: argparse.Namespace) -> None:
-    grid, shape, dtype = words.grid(" ".join(args.mesh)), words.sizes(" ".join(args.shape), "--shape"), _dtype(args.dtype)
+    grid, shape, dtype = (
+        words.grid(" ".join(args.mesh)),
+        words.sizes(" ".join(args.shape), "--shape"),
+        _dtype(args.dtype),
+    )
     ends = [
         parse(words.placements(" ".join(text), flag), shape, dtype, grid, flag)
         for text, flag in ((args.src, "--from"), (args.dst, "--to"))

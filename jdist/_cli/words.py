@@ -29,7 +29,9 @@ def sizes(text: str, flag: str) -> tuple[int, ...]:
         return ()
     # 1,024 is one number to some people, and two to others.
     if not all(re.fullmatch(r"0|[1-9]\d*(_\d+)*", word) for word in words):
-        raise ValueError(f"{flag}: cannot read {text!r}. Write whole numbers, with no thousands separator, as in 2x4 or 2,4.")
+        raise ValueError(
+            f"{flag}: cannot read {text!r}. Write whole numbers, with no thousands separator, as in 2x4 or 2,4."
+        )
     return tuple(map(int, words))
 
 
@@ -43,7 +45,9 @@ def grid(text: str, default_names: str | tuple[str, ...] = _DEFAULT_AXES) -> Gri
         counts = sizes(text, "--mesh")
         names = tuple(default_names[i] if i < len(default_names) else f"axis{i}" for i in range(len(counts)))
     if min(counts, default=0) < 1 or len(set(names)) < len(names):
-        raise ValueError(f"--mesh: {text!r} is no mesh. Give each axis its own name and a size of 1 or more, as in dp=2,tp=4.")
+        raise ValueError(
+            f"--mesh: {text!r} is no mesh. Give each axis its own name and a size of 1 or more, as in dp=2,tp=4."
+        )
     return Grid(tuple(names), tuple(counts))
 
 

@@ -30,7 +30,12 @@ def local_boxes(shape: Shape, mesh: Mesh, layout: Layout) -> Iterator[tuple[int,
 
 
 def store(
-    shape: Shape, dtype: Any, mesh: Mesh, layout: Layout, block_at: Callable[[int, Box], Any], memory_kind: str | None = None
+    shape: Shape,
+    dtype: Any,
+    mesh: Mesh,
+    layout: Layout,
+    block_at: Callable[[int, Box], Any],
+    memory_kind: str | None = None,
 ) -> Array:
     """Storage from `block_at(index, box)`, which gives that device's block without padding."""
     grid, spec = Grid.of(mesh), Spec(layout)
@@ -42,7 +47,9 @@ def store(
             padded = np.zeros(size, dtype)
             padded[tuple(map(slice, block.shape))] = block
         else:
-            padded = jax.lax.pad(block, jnp.zeros((), dtype), [(0, n - m, 0) for n, m in zip(size, block.shape, strict=True)])
+            padded = jax.lax.pad(
+                block, jnp.zeros((), dtype), [(0, n - m, 0) for n, m in zip(size, block.shape, strict=True)]
+            )
         target = jax.sharding.make_single_device_sharding(device, memory_kind=memory_kind)
         arrays[device] = jax.device_put(padded.reshape(size + (1,) * len(layout.partial)), target)
     sharding = NamedSharding(mesh, spec.partition, memory_kind=memory_kind)
@@ -54,7 +61,11 @@ def scatter(x: Any, mesh: Mesh, layout: Layout, memory_kind: str | None = None) 
     if isinstance(x, Array) and is_key(x.dtype):
         data = scatter(jax.random.key_data(x), mesh, layout._replace(dims=(*layout.dims, ())), memory_kind)
         return as_keys(data, x.dtype)
-    if isinstance(x, Array) and not mesh.is_multi_process and Spec(layout).stored_shape(x.shape, Grid.of(mesh)) == x.shape:
+    if (
+        isinstance(x, Array)
+        and not mesh.is_multi_process
+        and Spec(layout).stored_shape(x.shape, Grid.of(mesh)) == x.shape
+    ):
         return jax.device_put(x, NamedSharding(mesh, layout.spec(), memory_kind=memory_kind))
     if isinstance(x, Array) or not hasattr(x, "shape"):
         x = np.asarray(x)

@@ -1,6 +1,8 @@
 """Meshes derived from the user's: the twin that storage lives on, and slices."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -45,6 +47,18 @@ def with_types(mesh: AnyMesh, types: tuple[AxisType, ...]) -> AnyMesh:
     if isinstance(mesh, Mesh):
         return Mesh(mesh.devices, mesh.axis_names, axis_types=types)
     return mesh.update_axis_types(dict(zip(mesh.axis_names, types, strict=True)))
+
+
+def explicit_twin(mesh: AnyMesh) -> AnyMesh:
+    twin = auto_twin(mesh)
+    return with_types(twin, (AxisType.Explicit,) * len(twin.axis_names))
+
+
+@contextlib.contextmanager
+def typed_by(mesh: AnyMesh) -> Iterator[None]:
+    """Sets the mesh that JAX types values by. It is cleared first, since JAX will not change its size directly."""
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        yield
 
 
 def same_mesh(a: AnyMesh, b: AnyMesh) -> bool:

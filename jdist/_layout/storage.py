@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jdist._layout.grid import AnyMesh, Axes, Grid, Shape
 from jdist._layout.layout import Layout
-from jdist._layout.meshes import Home
+from jdist._layout.meshes import Home, typed_by
 
 
 class Spec(NamedTuple):
@@ -65,5 +65,5 @@ def retyped(x: Any, mesh: AnyMesh, spec: PartitionSpec) -> Any:
     if jax.typeof(x).sharding.mesh.explicit_axes == mesh.explicit_axes:
         return x
     entries = [tuple(a for a in np.ravel(entry or ()).tolist() if a in mesh.explicit_axes) or None for entry in spec]
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+    with typed_by(mesh):
         return jax.sharding.reshard(x, NamedSharding(mesh.abstract_mesh, PartitionSpec(*entries)))

@@ -160,7 +160,9 @@ def _move(node: Node, grid: Grid) -> None:
     old, new = dict(node.ins[0].home), dict(node.outs[0].home)
     axes = grid.ordered(a for a in old if old[a] != new[a])
     ends = [sum(home[a] * grid.size(axes[i + 1 :]) for i, a in enumerate(axes)) for home in (old, new)]
-    node.rule = _passing(node, lambda site: [wire.permute(site.operands[0], axes, [(ends[0], ends[1])])] if axes else site.operands)
+    node.rule = _passing(
+        node, lambda site: [wire.permute(site.operands[0], axes, [(ends[0], ends[1])])] if axes else site.operands
+    )
     node.asked, node.forced = True, dict.fromkeys(new, Option((WHOLE,), (WHOLE,)))
 
 

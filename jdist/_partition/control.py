@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jax import lax
 
 from jdist._partition.graph import Node, Scope
+from jdist._partition.ordering import after, can_anchor
 
 if TYPE_CHECKING:
     from jdist._partition.emit import Emitter
@@ -19,7 +20,9 @@ def _operands(emitter: "Emitter", links: Sequence[Node], index: int) -> list[Any
     return [emitter.operand(link, index) for link in links]
 
 
-def _body(emitter: "Emitter", scope: Scope, given: list[Any], arrays: list[Any], wanted: list[tuple[Node, int]]) -> list[Any]:
+def _body(
+    emitter: "Emitter", scope: Scope, given: list[Any], arrays: list[Any], wanted: list[tuple[Node, int]]
+) -> list[Any]:
     with emitter.frame():
         emitter.put(given, arrays)
         emitter.run(scope.nodes, [(link.ins[i], link.needs[i]) for link, i in wanted])
@@ -68,7 +71,12 @@ def _cond(emitter: "Emitter", node: Node) -> None:
 
 
 def _barrier(emitter: "Emitter", node: Node) -> None:
-    emitter.put(_results(node.links, 0), lax.optimization_barrier(_operands(emitter, node.links, 0)))
+    arrays = lax.optimization_barrier(_operands(emitter, node.links, 0))
+    # A checkpoint's cotangents come after what it saved, which must wait for them.
+    last = max((i for i, link in enumerate(node.links) if can_anchor(link.ins[0])), default=None)
+    if node.params["remat"] and emitter.on_cpu and last is not None:
+        arrays[:last] = after(arrays[last], arrays[:last], on_cpu=True)
+    emitter.put(_results(node.links, 0), arrays)
 
 
 CONTROLS = {"scan": _scan, "while": _while, "cond": _cond, "barrier": _barrier}

@@ -105,7 +105,11 @@ class AxisCosts:
             return 0
         if option.factor is not None and node.name != "output":
             before = math.prod(k for k, factor in cuts if factor == option.factor)
-            n = max(value.shape[d] for value, d in zip(node.ins + node.outs, option.ins + option.outs, strict=True) if d >= 0)
+            n = max(
+                value.shape[d]
+                for value, d in zip(node.ins + node.outs, option.ins + option.outs, strict=True)
+                if d >= 0
+            )
             work *= ceil_div(n, before * self.k) / ceil_div(n, before)
         if option.factor is not None and rule.cost:
             before = math.prod(k for k, factor in cuts if factor == option.factor)
@@ -116,7 +120,8 @@ class AxisCosts:
     def _terms(self, value: Value, made: set[int], needed: set[int]) -> Iterator[tuple[float, set[int], set[int]]]:
         """Each cost, with the states of the producer and those of any user that together incur it.
 
-        An all-reduce is charged as a reduce-scatter and a gather. A value is resharded once for all its users.
+        The costs add up to one gather's bytes for a reduce-scatter, and two for an all-reduce. Each further dim
+        that users want cut costs an all-to-all. A value is resharded once for all the users that want the same.
         """
         if value.is_zero:
             return
@@ -126,13 +131,14 @@ class AxisCosts:
         if wanted_owed:
             yield gather * _OWING, made - owed, wanted_owed
         unit = _UNASKED_WHEN_STRICT if self.strict and not any(node.asked for node, _ in value.uses) else 1
+        swap = gather / self.k
         if owed:
-            yield (gather + _LATENCY) * unit, owed, needed - wanted_owed
+            yield (gather - swap) * unit, owed, needed - wanted_owed
         if WHOLE in needed:
-            yield gather * unit, owed | cut, {WHOLE}
-            yield (gather * _SEPARATE + _LATENCY) * unit, cut, {WHOLE}
+            yield (gather + swap + _LATENCY) * unit, owed, {WHOLE}
+            yield (gather * (1 + _SEPARATE) + _LATENCY) * unit, cut, {WHOLE}
         for dim in needed - wanted_owed - {WHOLE}:
-            yield (gather / self.k + _LATENCY) * unit, cut - {dim}, {dim}
+            yield (swap + _LATENCY) * unit, owed | (cut - {dim}), {dim}
 
     def adopt(self, proposal: Proposal) -> bool:
         """Takes the part of `proposal` that lowers the cost most, and tells whether there was one."""
@@ -160,7 +166,9 @@ class AxisCosts:
             for cost, made, wanted in self._terms(value, {before, after}, needed):
                 first = condition(maker, before in made, after in made)
                 if first != NEVER and wanted:
-                    others = [ALWAYS] if staying & wanted else [condition(c, a in wanted, b in wanted) for c, a, b in moving]
+                    others = (
+                        [ALWAYS] if staying & wanted else [condition(c, a in wanted, b in wanted) for c, a, b in moving]
+                    )
                     choices.charge_if_any(first, others, cost)
         taken = choices.best()
         for choice in taken:

@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -17,6 +16,7 @@ from jdist._partition.constraints import settle_equal_terms
 from jdist._partition.control import CONTROLS
 from jdist._partition.equality import named_axes
 from jdist._partition.graph import Node, Value
+from jdist._partition.ordering import after, can_anchor, is_weight
 from jdist._partition.rules.rule import Rule, Site
 from jdist._partition.schedule import Copy, Schedule, runs_once
 from jdist._reshard import blocks, wire
@@ -32,8 +32,9 @@ def _at(node: Node) -> Any:
 class Emitter:
     """`env` holds a block for each copy of a value that has been made."""
 
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule, self.grid = schedule, schedule.graph.grid
+    def __init__(self, schedule: Schedule, on_cpu: bool) -> None:
+        self.schedule, self.grid, self.on_cpu = schedule, schedule.graph.grid, on_cpu
+        self._last_product: Array | None = None
         self.env: dict[Copy, Any] = {}
         self._small_sums: dict[Copy, None] = {}
 
@@ -54,6 +55,9 @@ class Emitter:
                 if (value, need) in self._small_sums:
                     self._sum_together(value, need)
                 else:
+                    # Otherwise XLA starts by gathering the weights of all layers.
+                    if self._last_product is not None and reshard.plan.collectives and is_weight(value):
+                        (block,) = after(self._last_product, [block], self.on_cpu)
                     block = settle_equal_terms(block, reshard.settled, reshard.parent.op, self.grid)
                     self.env[value, need] = reshard.plan.run(block)
         return self.env[value, need]
@@ -69,7 +73,9 @@ class Emitter:
             return copy[0].dtype, self.schedule.reshards[copy].plan.collectives[0].axes
 
         wanted = kind((value, need))
-        group = [c for c in self._small_sums if (c[0], self.schedule.reshards[c].parent) in self.env and kind(c) == wanted]
+        group = [
+            c for c in self._small_sums if (c[0], self.schedule.reshards[c].parent) in self.env and kind(c) == wanted
+        ]
         terms = [self.env[c[0], self.schedule.reshards[c].parent] for c in group]
         if len(terms) == 1:
             sums = [lax.psum(terms[0], wanted[1])]
@@ -83,9 +89,10 @@ class Emitter:
     @contextlib.contextmanager
     def frame(self) -> Iterator[None]:
         """What is made inside belongs to an inner trace, and is forgotten with it."""
-        size, waiting, self._small_sums = len(self.env), self._small_sums, {}
+        size, outer = len(self.env), (self._small_sums, self._last_product)
+        self._small_sums, self._last_product = {}, None
         yield
-        self._small_sums = waiting
+        self._small_sums, self._last_product = outer
         while len(self.env) > size:
             self.env.popitem()
 
@@ -104,7 +111,7 @@ class Emitter:
 
     def _guard(self, node: Node) -> Any:
         """The sub-mesh that alone runs `node`. All devices must take part in a permute, so it has none."""
-        if not node.home or not node.outs and not node.has_effects or node.name == "release":
+        if not node.home or (not node.outs and not node.has_effects) or node.name == "release":
             return ()
         plans = [self.schedule.reshards[c].plan for c in node.reads() if c[0].home and c in self.schedule.reshards]
         permutes = any(c.kind == "permute" for plan in plans for c in plan.collectives)
@@ -141,6 +148,8 @@ class Emitter:
                 CONTROLS[node.name](self, node)
             elif node.name != "output":
                 self.put(node.outs, self._lower(node, operands))
+                if self.schedule.graph.saves_memory and node.rule and node.rule.work and can_anchor(node.outs[0]):
+                    self._last_product = self.env[node.outs[0], node.outs[0].layout]
 
     def _lower(self, node: Node, operands: list[Any]) -> Sequence[Array]:
         cuts = {f: cut for f, axes in node.cuts.items() if (cut := tuple(a for a in axes if a in self.grid.active))}
@@ -168,4 +177,4 @@ class Emitter:
         at_home = sum((lax.axis_index(axis) != index for axis, index in node.home), np.int32(0))
         first = blocks.position(axes) + at_home == 0
         outs = lax.cond(first, site.bind, lambda: [blocks.full(v.shape, 0, v.dtype) for v in node.outs])
-        return [jax.tree.map(lambda x: wire.all_gather(x, axes)[0], out) if axes else out for out in outs]
+        return [wire.all_gather(out, axes)[0] if axes else out for out in outs]

@@ -110,6 +110,10 @@ class Node:
     def line(self) -> str:
         return source_info_util.summarize(self.source) if self.source else ""
 
+    @property
+    def is_backward(self) -> bool:
+        return self.source is not None and "transpose(" in str(self.source.name_stack)
+
     def error(self, message: str) -> ValueError:
         return ValueError(f"{message}\nAt {self.line}" if self.line else message)
 
@@ -123,6 +127,7 @@ class Graph:
     nodes: list[Node]
     inputs: list[Node]
     outputs: list[Node]
+    saves_memory: bool = False  # Whether the user asked for that, with jax.checkpoint.
 
     def index_uses(self) -> None:
         for node in self.nodes:

@@ -31,9 +31,34 @@ def find_homes(graph: Graph, inputs: Sequence[Spec], stays: Sequence[Home | None
             for i, value in enumerate(node.outs):
                 value.home = _result_home(node, i, origins, graph)
             changed |= before != [value.home for value in node.outs]
+    # Gradients, and what is updated with them, go back to where the arguments are.
+    trained, given = _after_backward(graph), {spec.home for spec in inputs}
     for node, home in zip(graph.outputs, stays, strict=True):
-        node.home = node.home if home is None else home
+        node.home = home if home is not None else () if node in trained and node.home not in given else node.home
+    for node in graph.nodes:
+        if node.name == "from_submeshes":
+            _check_tiling(node)
+        if node.name == "to_submesh":
+            node.home = tuple(pair for pair in node.home if pair[0] in dict(node.outs[0].home))
     _insert_releases(graph)
+
+
+def _after_backward(graph: Graph) -> set[Node]:
+    found: set[Node] = set()
+    for node in graph.nodes:
+        if node.is_backward or any(value.producer in found for value in node.ins):
+            found.add(node)
+    return found
+
+
+def _check_tiling(join: Node) -> None:
+    """Parts that tile another axis, and not the one that was taken, show that the wrong one was."""
+    homes, axis = [dict(part.home) for part in join.ins], join.params["axis"]
+    tiled = [a for a in homes[0] if [home.get(a) for home in homes] == list(range(len(homes)))]
+    if tiled and axis not in tiled and len(homes) > 1:
+        raise join.error(
+            f"parts: they tile the mesh along {tiled[0]!r}, not {axis!r}. Give from_submeshes axis={tiled[0]!r}."
+        )
 
 
 def _sorted(home: dict[str, int], graph: Graph) -> Home:
@@ -44,7 +69,9 @@ def _home_of(node: Node, seen: dict[str, int], graph: Graph) -> Home:
     for value in node.ins:
         for axis, index in value.home:
             seen[axis] = index if seen.get(axis, index) == index else _CLASH
-    if node.name == "predicate" or (node.name == "place" and node.params["kind"] == "gradient" and node.params["whole"]):
+    if node.name == "predicate" or (
+        node.name == "place" and node.params["kind"] == "gradient" and node.params["whole"]
+    ):
         return ()
     spread = set(named_axes(node) if node.name != "psum_invariant" else ()).union(*(v.differs for v in node.ins))
     if node.name in ("place", "to_local", "from_local"):
@@ -73,9 +100,6 @@ def _insert_releases(graph: Graph) -> None:
     for node in graph.nodes:
         for i, value in enumerate(node.ins):
             here = {*node.home, *([(node.params["axis"], i)] if node.name == "from_submeshes" else [])}
-            if node.name == "to_submesh":
-                moved = dict(node.outs[0].home)
-                here = {(axis, index) for axis, index in here if axis in moved}
             kept = tuple(pair for pair in value.home if pair in here)
             if kept != value.home and value.producer:
                 if (value, kept) not in releases:

@@ -38,7 +38,7 @@ def import_jaxpr(closed: Any, grid: Grid) -> tuple[Graph, list[Any]]:
     args = [importer.input(var.aval) for var in opened(closed)[0].invars]
     results = importer.call(closed, args, root, None)
     outputs = [importer.add(Node("output", [value], [], root)) for value in results]
-    graph = Graph(grid, root, [*importer.inputs, *importer.nodes], importer.inputs, outputs)
+    graph = Graph(grid, root, [*importer.inputs, *importer.nodes], importer.inputs, outputs, importer.saw_remat)
     _drop_dead(graph)
     return graph, [const for const, _ in importer.consts.values()]
 
@@ -53,7 +53,7 @@ def fingerprint(graph: Graph) -> Any:
     def describe(value: Value) -> Any:
         return number(value), value.shape, value.dtype, value.varying, key_of(value.literal)
 
-    return tuple(
+    return graph.saves_memory, tuple(
         (n.primitive or n.name, number(n.scope), key_of(n.params), *map(describe, n.ins), None, *map(describe, n.outs))
         for n in graph.nodes
     )
@@ -62,6 +62,7 @@ def fingerprint(graph: Graph) -> Any:
 class _Importer:
     def __init__(self, grid: Grid) -> None:
         self.grid, self.root = grid, Scope()
+        self.saw_remat = False
         self.nodes: list[Node] = []
         self.inputs: list[Node] = []
         self.consts: dict[int, tuple[Any, Value]] = {}
@@ -173,7 +174,9 @@ class _Importer:
 
     def scan(self, eqn: Any, ins: list[Value], scope: Scope, source: Any) -> list[Value]:
         consts, carried = scan_counts(eqn.params)
-        control = Node("scan", [], [], scope, source, params={k: eqn.params[k] for k in ("length", "reverse", "unroll")})
+        control = Node(
+            "scan", [], [], scope, source, params={k: eqn.params[k] for k in ("length", "reverse", "unroll")}
+        )
         body = self.body(control, max(1, eqn.params["length"]), True)
         variables = opened(eqn.params["jaxpr"])[0].invars[consts:]
         carries = self.carries(control, ins[consts : consts + carried], variables)
@@ -220,6 +223,7 @@ class _Importer:
         return outs
 
     def remat(self, eqn: Any, ins: list[Value], scope: Scope, source: Any) -> list[Value]:
+        self.saw_remat = True
         if eqn.params["differentiated"] and np.any(eqn.params["prevent_cse"]):
             ins = self.barrier(eqn, ins, scope, source)
         return self.call(eqn.params["jaxpr"], ins, scope, source)
@@ -227,7 +231,9 @@ class _Importer:
     def linear_solve(self, eqn: Any, ins: list[Value], scope: Scope, source: Any) -> list[Value]:
         lengths = eqn.params["const_lengths"]
         start = lengths.matvec + lengths.vecmat
-        return self.call(eqn.params["jaxprs"].solve, ins[start : start + lengths.solve] + ins[sum(lengths) :], scope, source)
+        return self.call(
+            eqn.params["jaxprs"].solve, ins[start : start + lengths.solve] + ins[sum(lengths) :], scope, source
+        )
 
     def constraint(self, eqn: Any, ins: list[Value], scope: Scope, source: Any) -> list[Value]:
         """JAX's own ways to say where a value lives are read as annotations."""

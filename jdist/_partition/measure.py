@@ -57,5 +57,7 @@ def working_bytes(jaxpr: Any) -> int:
     for i, eqn in enumerate(jaxpr.eqns):
         live += sum(map(_bytes, eqn.outvars))
         peak = max(peak, live + max(map(working_bytes, jaxprs_in_params(eqn.params)), default=0))
-        live -= sum(_bytes(v) for v in {v for v in (*eqn.invars, *eqn.outvars) if not isinstance(v, Literal)} if last[v] == i)
+        live -= sum(
+            _bytes(v) for v in {v for v in (*eqn.invars, *eqn.outvars) if not isinstance(v, Literal)} if last[v] == i
+        )
     return peak

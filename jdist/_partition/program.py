@@ -11,7 +11,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jdist._compat import must_wait
 from jdist._layout.grid import AnyMesh
-from jdist._layout.meshes import auto_twin
+from jdist._layout.meshes import auto_twin, typed_by
 from jdist._layout.storage import Spec, is_traced
 from jdist._partition.constraints import constrain
 from jdist._partition.emit import Emitter
@@ -52,7 +52,7 @@ class Program:
         self.outputs = [Spec(node.needs[0], node.home) for node in graph.outputs]
 
     def started(self, inputs: Sequence[Node], arrays: Sequence[Array]) -> Emitter:
-        emitter = Emitter(self.schedule)
+        emitter = Emitter(self.schedule, _platform(self.mesh) == "cpu")
         values = [node.outs[0] for node in inputs]
         emitter.put(values, [x.reshape(emitter.shape(v)) for v, x in zip(values, arrays, strict=True)])
         return emitter
@@ -84,6 +84,10 @@ class Program:
         return launcher(self._body, self.mesh, (specs[0],), specs[1], self.schedule.communicates)
 
 
+def _platform(mesh: AnyMesh) -> str:
+    return mesh.devices.flat[0].platform if isinstance(mesh, Mesh) else getattr(mesh.abstract_device, "platform", "")
+
+
 def launcher(body: Callable[..., Any], mesh: AnyMesh, in_specs: Any, out_specs: Any, communicates: bool) -> Any:
     """`body`, compiled as one `shard_map`, whatever mesh the caller has set."""
 
@@ -91,7 +95,7 @@ def launcher(body: Callable[..., Any], mesh: AnyMesh, in_specs: Any, out_specs: 
         return jax.shard_map(body, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)(*args)
 
     compiled = jax.jit(spmdized)
-    waits = communicates and isinstance(mesh, Mesh) and must_wait(mesh.devices.flat[0].platform)
+    waits = communicates and must_wait(_platform(mesh))
 
     def launch(*args: Any) -> Any:
         if jax.sharding.get_abstract_mesh().empty:
@@ -113,7 +117,7 @@ def _on(mesh: AnyMesh) -> Iterator[None]:
             stack.enter_context(jax.set_mesh(mesh))  # type: ignore[arg-type]
         except ValueError:
             # Under a trace the devices are the caller's, and only the types can be set.
-            stack.enter_context(jax.sharding.use_abstract_mesh(mesh.abstract_mesh))
+            stack.enter_context(typed_by(mesh))
         yield
 
 

@@ -41,7 +41,11 @@ def _followed(graph: Graph, axis: str) -> Proposal:
     for node in graph.nodes:
         held = [states.get(value, WHOLE) for value in node.ins]
         cuts = node.rule.cuts if node.rule and max(held, default=WHOLE) >= 0 else ()
-        fits = (o for o in cuts if min(o.outs, default=0) >= 0 and any(0 <= a == b for a, b in zip(held, o.ins, strict=True)))
+        fits = (
+            o
+            for o in cuts
+            if min(o.outs, default=0) >= 0 and any(0 <= a == b for a, b in zip(held, o.ins, strict=True))
+        )
         chosen[node] = next(fits, Option.whole(len(node.ins), len(node.outs)))
         outs = [state_in(value.layout, axis) for value in node.outs] if node.fixed else chosen[node].outs
         states.update(zip(node.outs, outs, strict=True))
@@ -151,7 +155,9 @@ class _AxisSearch:
     def with_sums(self, region: Proposal, sources: Iterable[Start], hops: float) -> Proposal:
         """`region`, and the linear ops through which the sums that `sources` make can stay owed."""
         proposal = dict(region)
-        front = [v for node, option in sources for v, state in zip(node.outs, option.outs, strict=True) if state == OWED]
+        front = [
+            v for node, option in sources for v, state in zip(node.outs, option.outs, strict=True) if state == OWED
+        ]
         while front and hops:
             values, front, hops = front, [], hops - 1
             for node, index in (use for value in values for use in value.uses):
@@ -202,7 +208,9 @@ def _combine(graph: Graph, chosen: dict[str, Proposal]) -> None:
 def _ordered(node: Node, option: Option, axes: Axes) -> Axes:
     if len(axes) == 1:
         return axes
-    held = (tuple(a for a in v.layout.dims[d] if a in axes) for v, d in zip(node.ins, option.ins, strict=True) if d >= 0)
+    held = (
+        tuple(a for a in v.layout.dims[d] if a in axes) for v, d in zip(node.ins, option.ins, strict=True) if d >= 0
+    )
     return tuple(dict.fromkeys(max(held, key=len, default=()) + axes))
 
 

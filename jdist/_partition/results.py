@@ -60,8 +60,7 @@ def constrain_results(graph: Graph, requests: Sequence[Request], plain: bool) ->
 
 def _gradient_layouts(graph: Graph, value: Value, request: Request, alike: dict[Any, set[Layout]]) -> set[Layout]:
     """If a backward pass made `value`: the layouts of the inputs whose gradient it could be."""
-    source = value.producer and value.producer.source
-    if not source or "transpose(" not in str(source.name_stack):
+    if not (value.producer and value.producer.is_backward) or value.home:
         return set()
     peers = [graph.inputs[i].outs[0].layout.owing(()) for i in request.peers[:1] if graph.inputs[i].fixed]
     return set(peers) or alike.get((value.shape, value.dtype), set())

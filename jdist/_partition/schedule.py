@@ -82,7 +82,11 @@ class Schedule:
     def own_collective_axes(self, node: Node) -> Axes:
         """The axes along which the op's own lowering communicates."""
         if node.name == "to_submesh" or node.has_effects:
-            return tuple(node.forced) if node.name == "to_submesh" else self.graph.grid.active * runs_once(node) * bool(node.outs)
+            return (
+                tuple(node.forced)
+                if node.name == "to_submesh"
+                else self.graph.grid.active * runs_once(node) * bool(node.outs)
+            )
         cost = node.rule.cost if node.rule and node.outs else None
         cuts = ((factor, self.graph.grid.size(axes), axes) for factor, axes in node.cuts.items())
         return tuple(a for factor, k, axes in cuts if cost and k > 1 and cost(factor, k) for a in axes)
@@ -123,7 +127,11 @@ def _origin(value: Value) -> Node | None:
     seen = {value}
     while value.producer:
         node = value.producer
-        owed = [v for v, need in zip(node.ins, node.needs, strict=True) if v.layout.partial and need.partial and v not in seen]
+        owed = [
+            v
+            for v, need in zip(node.ins, node.needs, strict=True)
+            if v.layout.partial and need.partial and v not in seen
+        ]
         if not owed:
             return node
         value = owed[-1]

@@ -13,7 +13,7 @@ from jax.extend import source_info_util
 
 from jdist._layout.grid import AnyMesh, Grid, Shape
 from jdist._layout.layout import Layout
-from jdist._layout.meshes import auto_twin
+from jdist._layout.meshes import auto_twin, typed_by
 from jdist._layout.parse import parse
 
 
@@ -45,6 +45,7 @@ class Tracing:
     parts: IdentityMap = field(default_factory=IdentityMap)  # Arrays that are known to be on a sub-mesh.
     dtensors: IdentityMap = field(default_factory=IdentityMap)  # Arguments that came as DTensors.
     cut_axes: list[str] = field(default_factory=list)  # Those along which sub-meshes were made.
+    open_cuts: list[str] = field(default_factory=list)  # Those of them that have not been joined again.
     moves: int = 0
     depth: int = 0
     saw_dtensor: bool = False
@@ -95,7 +96,7 @@ def _hide_own_frames() -> None:
 def in_body(mesh: AnyMesh, thunk: Callable[[], Any], check_vma: bool = True) -> Any:
     """Calls `thunk` as if inside a `shard_map` over `mesh`. Nothing runs, and the mesh needs no devices."""
     abstract, results = auto_twin(mesh).abstract_mesh, []
-    with jax.sharding.use_abstract_mesh(abstract):
+    with typed_by(abstract):
         body = jax.shard_map(
             lambda: results.append(thunk()), mesh=abstract, in_specs=(), out_specs=None, check_vma=check_vma
         )

@@ -81,7 +81,9 @@ class Plan:
         rows = []
         for step, dtype in self.steps:
             sends = _collectives(step, dtype)
-            rows += [(c.kind, ", ".join(c.axes), c.bytes, "") for c in sends] or [(step.name, ", ".join(step.axes), 0, "")]
+            rows += [(c.kind, ", ".join(c.axes), c.bytes, "") for c in sends] or [
+                (step.name, ", ".join(step.axes), 0, "")
+            ]
             rows[-1] = (*rows[-1][:3], str(list(step.block)))
         ends = (layout.describe(self.shape, self.dtype) for layout in (self.src, self.dst))
         return Table(

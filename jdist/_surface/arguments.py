@@ -21,7 +21,12 @@ def signature(x: Any, floats: bool) -> Any:
     """What a program depends on in one leaf. With `floats`, Python floats are traced, as `jax.jit` does."""
     if isinstance(x, Stored):
         storage = x._storage
-        return x._form, getattr(storage, "shape", None), getattr(storage, "dtype", None), getattr(storage, "weak_type", False)
+        return (
+            x._form,
+            getattr(storage, "shape", None),
+            getattr(storage, "dtype", None),
+            getattr(storage, "weak_type", False),
+        )
     if is_traced(x):
         return jax.typeof(x), layout_of_array(x, "an argument")
     if isinstance(x, jax.Array | jax.ShapeDtypeStruct):

@@ -89,21 +89,33 @@ def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) ->
     with _manager(path, max_to_keep=1, cleanup_tmp_directories=True) as manager:
         last = manager.latest_step()
         if last is not None and not overwrite:
-            raise FileExistsError(f"{path}: a checkpoint is already there. Choose another folder, or give overwrite=True.")
-        if last is not None:
-            _index(manager, path)
+            raise FileExistsError(
+                f"{path}: a checkpoint is already there. Choose another folder, or give overwrite=True."
+            )
+        if last is not None and not all(_is_ours(manager, step) for step in manager.all_steps()):
+            raise FileExistsError(
+                f"{path}: it holds a numbered folder that is not a jdist checkpoint. Choose another folder."
+            )
         items = {"index": ocp.args.JsonSave({"format": "jdist", "version": FORMAT_VERSION, "leaves": entries})}
         items |= {"arrays": ocp.args.PyTreeSave(arrays)} if arrays else {}
         manager.save(0 if last is None else last + 1, args=ocp.args.Composite(**items), force=True)
 
 
+def _is_ours(manager: Any, step: int) -> bool:
+    return (manager.directory / str(step) / "index").exists()
+
+
 def _index(manager: Any, path: Any) -> dict[str, Any]:
     ocp, last = _orbax(), manager.latest_step()
-    if last is None or not (manager.directory / str(last) / "index").exists():
-        raise FileNotFoundError(f"{path}: there is no jdist checkpoint there. Give the folder that jdist.save was given.")
+    if last is None or not _is_ours(manager, last):
+        raise FileNotFoundError(
+            f"{path}: there is no jdist checkpoint there. Give the folder that jdist.save was given."
+        )
     index = manager.restore(last, args=ocp.args.Composite(index=ocp.args.JsonRestore()))["index"]
     if index["version"] > FORMAT_VERSION:
-        raise ValueError(f"{path}: it has format version {index['version']}, and this jdist reads up to {FORMAT_VERSION}. Upgrade jdist.")
+        raise ValueError(
+            f"{path}: it has format version {index['version']}, and this jdist reads up to {FORMAT_VERSION}. Upgrade jdist."
+        )
     return index["leaves"]
 
 
@@ -112,7 +124,7 @@ def load(path: str | os.PathLike[str], like: Any) -> Any:
     ocp, (named, treedef) = _orbax(), leaves_with_names(like, "tree")
     if "://" not in os.fspath(path) and not os.path.isdir(os.path.expanduser(path)):
         raise FileNotFoundError(f"{path}: there is no such folder. Give the one that jdist.save was given.")
-    with _manager(path, read_only=True, create=False) as manager:
+    with _manager(path, create=False) as manager:
         entries = _index(manager, path)
         _check_tree(named, entries, path)
         wanted = {entries[w]["array"]: _restore_args(x, w) for w, x in named if "array" in entries[w]}
@@ -135,7 +147,9 @@ def _check_tree(named: list[tuple[str, Any]], entries: dict[str, Any], path: Any
                 "Give `like` the saved shape and dtype, and convert afterwards."
             )
     for where in sorted(entries.keys() - dict(named).keys())[:1]:
-        raise ValueError(f"like: it lacks {where.removeprefix('tree')}, which the checkpoint at {path} holds. Add that leaf.")
+        raise ValueError(
+            f"like: it lacks {where.removeprefix('tree')}, which the checkpoint at {path} holds. Add that leaf."
+        )
 
 
 def _restore_args(like: Any, where: str) -> Any:
@@ -146,7 +160,9 @@ def _restore_args(like: Any, where: str) -> Any:
         raise ValueError(f"like{where.removeprefix('tree')}: its mesh has no devices. Place the shapes on a real Mesh.")
     mesh, layout = _shared(tensor)
     shape = _data_shape(like, layout.padded(tensor.shape, Grid.of(mesh)))
-    return ocp.ArrayRestoreArgs(sharding=NamedSharding(auto_twin(mesh), layout.spec()), global_shape=shape, strict=False)
+    return ocp.ArrayRestoreArgs(
+        sharding=NamedSharding(auto_twin(mesh), layout.spec()), global_shape=shape, strict=False
+    )
 
 
 def _one_device() -> Any:
@@ -156,7 +172,11 @@ def _one_device() -> Any:
 
 
 def _data_shape(like: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
-    return jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, like.dtype)).shape if is_key(like.dtype) else shape
+    return (
+        jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, like.dtype)).shape
+        if is_key(like.dtype)
+        else shape
+    )
 
 
 def _restored(like: Any, entry: dict[str, Any], arrays: dict[str, Any], where: str) -> Any:
@@ -169,7 +189,13 @@ def _restored(like: Any, entry: dict[str, Any], arrays: dict[str, Any], where: s
     data = arrays[entry["array"]]
     if tensor is None:
         data = np.asarray(data.addressable_data(0))
-        return as_keys(data, like.dtype) if is_key(like.dtype) else data if isinstance(like, np.ndarray | np.generic) else jax.numpy.asarray(data)
+        return (
+            as_keys(data, like.dtype)
+            if is_key(like.dtype)
+            else data
+            if isinstance(like, np.ndarray | np.generic)
+            else jax.numpy.asarray(data)
+        )
     mesh, layout = _shared(tensor)
     x = Stored.make(as_keys(data, like.dtype) if is_key(like.dtype) else data, mesh, Spec(layout), tensor.shape)
     if any(x._form.padding):

@@ -18,7 +18,15 @@ from jdist._surface.resharding import reshard
 from jdist._surface.stored import Stored
 from jdist._surface.trees import as_dtensor, from_torch, is_array, map_placed
 
-_REDUCE: dict[str, Any] = {"avg": np.mean, "sum": np.sum, "prod": np.prod, "max": np.max, "min": np.min, "any": np.any, "all": np.all}
+_REDUCE: dict[str, Any] = {
+    "avg": np.mean,
+    "sum": np.sum,
+    "prod": np.prod,
+    "max": np.max,
+    "min": np.min,
+    "any": np.any,
+    "all": np.all,
+}
 
 
 def compose(x: Any, *, check: bool = False) -> Any:

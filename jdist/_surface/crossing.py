@@ -20,11 +20,11 @@ from jdist._surface.arguments import as_array
 from jdist._surface.entering import entered
 from jdist._surface.hosting import restored
 from jdist._surface.local import Local, is_local
-from jdist._surface.resharding import Static, reshard
+from jdist._surface.resharding import reshard
 from jdist._surface.spmdize import Spmdized, declared, eager
 from jdist._surface.staging import Options, ambient_mesh
 from jdist._surface.stored import is_stored
-from jdist._surface.trees import as_dtensor, is_array, map_placed
+from jdist._surface.trees import Static, as_dtensor, is_array, map_placed
 
 
 def to_local(x: Any, placements: Placements = None, *, grad_placements: Placements = None, fill: Any = None) -> Any:

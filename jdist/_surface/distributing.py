@@ -1,6 +1,5 @@
 """From whole arrays, blocks or slabs on the host to DTensors."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,7 +7,7 @@ import numpy as np
 from jax.experimental.layout import Format
 from jax.sharding import Mesh, NamedSharding
 
-from jdist._layout.grid import AnyMesh, Grid, Shape
+from jdist._layout.grid import AnyMesh, Grid
 from jdist._layout.hosts import is_key, scatter
 from jdist._layout.layout import Layout
 from jdist._layout.meshes import auto_twin, describe_mesh
@@ -19,7 +18,7 @@ from jdist._surface.composing import compose
 from jdist._surface.hosting import has_values, unhosted
 from jdist._surface.resharding import redistribute, reshard
 from jdist._surface.stored import Stored, is_stored
-from jdist._surface.trees import as_dtensor, from_torch, leaves_with_names, map_placed
+from jdist._surface.trees import as_dtensor, from_torch, is_array_like, leaves_with_names, map_placed
 
 
 def distribute(x: Any, mesh: AnyMesh, placements: Placements, *, memory_kind: str | None = None) -> Any:
@@ -39,7 +38,7 @@ def distribute(x: Any, mesh: AnyMesh, placements: Placements, *, memory_kind: st
         leaf = from_torch(leaf)
         if isinstance(leaf, int | float | complex) and (leaf is x or _cuts(form)):
             leaf = np.asarray(leaf)
-        if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
+        if not is_array_like(leaf):
             return leaf
         own = as_dtensor(leaf, where)
         if form is None:
@@ -60,10 +59,16 @@ def _placed(x: Any, mesh: AnyMesh, layout: Layout, memory_kind: str | None, wher
     if isinstance(data, jax.ShapeDtypeStruct) or not (isinstance(mesh, Mesh) or is_traced(data)):
         dtype = x.dtype if is_key(x.dtype) else jax.dtypes.canonicalize_dtype(x.dtype)
         sharding = NamedSharding(auto_twin(mesh), spec.partition, memory_kind=memory_kind)
-        return Stored.make(jax.ShapeDtypeStruct(spec.stored_shape(shape, Grid.of(mesh)), dtype, sharding=sharding), mesh, spec, shape)
+        return Stored.make(
+            jax.ShapeDtypeStruct(spec.stored_shape(shape, Grid.of(mesh)), dtype, sharding=sharding), mesh, spec, shape
+        )
     if is_traced(data) or as_dtensor(x, where) is not None:
         out = reshard(x, where, layout, mesh)
-        storage = out._storage if memory_kind is None else jax.device_put(out._storage, out.sharding.with_memory_kind(memory_kind))
+        storage = (
+            out._storage
+            if memory_kind is None
+            else jax.device_put(out._storage, out.sharding.with_memory_kind(memory_kind))
+        )
         return Stored.make(storage, mesh, out._spec, shape) if not out._form.home else out
     twin = auto_twin(mesh)
     assert isinstance(twin, Mesh)
@@ -84,13 +89,15 @@ def distribute_as(x: Any, ref: Any, *, mesh: Mesh | None = None) -> Any:
     try:
         data = treedef.flatten_up_to(x)
     except (ValueError, TypeError) as error:
-        raise ValueError(f"distribute_as: x and ref must be the same tree. {error} Give each leaf of ref its data.") from None
+        raise ValueError(
+            f"distribute_as: x and ref must be the same tree. {error} Give each leaf of ref its data."
+        ) from None
     return treedef.unflatten(_like(new, old, mesh, where) for new, (where, old) in zip(data, named, strict=True))
 
 
 def _like(x: Any, ref: Any, mesh: Mesh | None, where: str) -> Any:
     ref = from_torch(ref)
-    if not hasattr(ref, "dtype"):
+    if not is_array_like(ref):
         return x
     x, tensor = compose(x), as_dtensor(ref, where)
     x = x if is_key(ref.dtype) else np.asarray(x).astype(ref.dtype)
@@ -101,7 +108,9 @@ def _like(x: Any, ref: Any, mesh: Mesh | None, where: str) -> Any:
     if target is None:
         raise ValueError(f"{where} has no devices, so distribute_as cannot tell where the data goes. Give it mesh=.")
     if own is not None and Grid.of(own) != Grid.of(target):
-        raise ValueError(f"{where} is laid out for the mesh {Grid.of(own)}, but mesh= is {describe_mesh(target)}. Give one of that shape.")
+        raise ValueError(
+            f"{where} is laid out for the mesh {Grid.of(own)}, but mesh= is {describe_mesh(target)}. Give one of that shape."
+        )
     if tensor is None:
         return distribute(x, target, {})
     tensor = unhosted(tensor) if not tensor._is_abstract and has_values(tensor._storage) else tensor

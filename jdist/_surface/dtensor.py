@@ -9,6 +9,8 @@ import numpy as np
 from jdist._layout.grid import Grid
 from jdist._layout.hosts import host_blocks
 from jdist._layout.layout import Layout
+from jdist._layout.meshes import storage_mesh
+from jdist._layout.storage import retyped
 from jdist._partition import tracing
 from jdist._surface.composing import compose
 from jdist._surface.entering import entered
@@ -48,8 +50,10 @@ class DTensor(Stored, Operators):
             return entered(self, trace)
         x = unhosted(self) if has_values(self._storage) else self
         padded = x._layout.padded(x.shape, Grid.of(x.mesh))
-        layout = Layout(tuple(axes if p == n else () for axes, p, n in zip(x._layout.dims, padded, x.shape, strict=True)))
-        return reshard(x, "x", layout, x._host_mesh)._typed_storage()
+        layout = Layout(
+            tuple(axes if p == n else () for axes, p, n in zip(x._layout.dims, padded, x.shape, strict=True))
+        )
+        return retyped(reshard(x, "x", layout, x._host_mesh)._storage, storage_mesh(x._host_mesh), layout.spec())
 
     def blocks(self) -> list[np.ndarray]:
         """The block of each of this process's devices, in mesh order and without padding."""

@@ -69,7 +69,9 @@ def _from_storage(storage: Array, shape: Shape, spec: Spec, grid: Grid) -> Array
 def _to_storage(shape: Shape, spec: Spec, grid: Grid, _: None, ct: Array) -> tuple[Array]:
     # The gradient of a Partial is stored as a Partial, whose value is the true gradient.
     block = vary(to_block(ct, Crossing(shape, spec.known, grid, grid.names)), grid.names)
-    return (from_block(block.reshape(block.shape + (1,) * len(spec.stacked)), _storage_crossing(shape, spec, grid), ""),)
+    return (
+        from_block(block.reshape(block.shape + (1,) * len(spec.stacked)), _storage_crossing(shape, spec, grid), ""),
+    )
 
 
 _from_storage.defvjp(lambda storage, *static: (_from_storage(storage, *static), None), _to_storage)

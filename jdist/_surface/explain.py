@@ -56,7 +56,9 @@ class Report:
             rows[key] = times + c.trips, size + c.bytes
         notes = [f"a device receives {self.bytes:,} bytes" + "; a while loop counts as one trip" * self._has_while]
         notes += [f"fallback: {name} runs on gathered operands, at {_short(name.source)}" for name in self.fallbacks]
-        notes += ["memory for each device: {:,} bytes of arguments, {:,} of results, up to {:,} more".format(*self.memory)]
+        notes += [
+            "memory for each device: {:,} bytes of arguments, {:,} of results, up to {:,} more".format(*self.memory)
+        ]
         return Table(
             f"{self._name} on {self._grid}" + ("" if rows else ": no collectives"),
             ("collective", "axes", "times", "bytes", "source"),
@@ -77,7 +79,11 @@ class Report:
 def _short(source: str) -> str:
     """`file.py:12 (function)`, from a full path and a column."""
     place, _, function = source.rpartition(" (")
-    return f"{place.replace(chr(92), '/').rpartition('/')[2].rpartition(':')[0]} ({function.rpartition('.')[2]}" if place else source
+    return (
+        f"{place.replace(chr(92), '/').rpartition('/')[2].rpartition(':')[0]} ({function.rpartition('.')[2]}"
+        if place
+        else source
+    )
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:

@@ -64,7 +64,9 @@ class Local(Operators):
 
     def blocks(self) -> list[np.ndarray]:
         """The block of each of this process's devices, in mesh order, with its padding."""
-        return [block.reshape(block.shape[: self.ndim] + block.shape[self._tiles.ndim :]) for block in self._tiles.blocks()]
+        return [
+            block.reshape(block.shape[: self.ndim] + block.shape[self._tiles.ndim :]) for block in self._tiles.blocks()
+        ]
 
     def map(self, fn: Callable[..., Any], *others: Any) -> Any:
         """`fn(block, *others)` on each device. A Local among `others` gives its block, anything else its whole.
@@ -127,7 +129,9 @@ class _Sealed:
 
     @classmethod
     def tree_unflatten(cls, aux: Any, leaves: Any) -> "_Sealed":
-        return cls(aux[0].unflatten(x if kind is None else Local(x, kind) for x, kind in zip(leaves, aux[1], strict=True)))
+        return cls(
+            aux[0].unflatten(x if kind is None else Local(x, kind) for x, kind in zip(leaves, aux[1], strict=True))
+        )
 
 
 def is_local(x: Any) -> bool:
@@ -165,4 +169,6 @@ def _tiled(block: jax.Array, differs: frozenset[str], like: Layout, grid: Grid) 
     # Keeping the operand's layout keeps the pytree the same, which a loop's carry needs.
     if len(like.dims) == tile.ndim and not like.partial and set(like.only(grid.active).axes) == differs:
         layout = like
-    return Local(from_block(tile, Crossing(layout.tiled(tile.shape, grid), layout, grid, grid.names), ""), not block.ndim)
+    return Local(
+        from_block(tile, Crossing(layout.tiled(tile.shape, grid), layout, grid, grid.names), ""), not block.ndim
+    )

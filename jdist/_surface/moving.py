@@ -9,12 +9,13 @@ from jax.sharding import Mesh
 
 from jdist._layout.grid import AnyMesh, Grid, Shape
 from jdist._layout.layout import Layout
-from jdist._layout.meshes import auto_twin, describe_mesh, storage_mesh
+from jdist._layout.meshes import auto_twin, describe_mesh, explicit_twin, storage_mesh, with_types
 from jdist._layout.storage import Spec, retyped, shards
 from jdist._partition.program import all_devices, launcher
 from jdist._reshard.exchange import exchange
 from jdist._surface.hosting import is_eager, restored
 from jdist._surface.stored import Stored
+from jdist._surface.trees import Static
 
 
 def moved(x: Stored, mesh: AnyMesh, layout: Layout, where: str) -> Any:
@@ -38,21 +39,32 @@ def _moved(x: Stored, src: End, dst: End) -> Any:
     (old, _), (mesh, layout), shape = src, dst, x.shape
     union, run = _exchange(shape, src, dst)
     if list(old.devices.flat) == list(mesh.devices.flat):
-        storage = run(x._storage)
-        return Stored.make(retyped(storage, storage_mesh(mesh), layout.spec()), mesh, Spec(layout), shape)
+        # jax.jit describes an Auto result on the mesh of its first argument, and fails where that mesh cannot.
+        types = storage_mesh(mesh) if is_eager(x._storage) else explicit_twin(mesh)
+        return Stored.make(retyped(run(x._storage), types, layout.spec()), mesh, Spec(layout), shape)
     block = x.local_shape or (1,)
     stacked = Spec(Layout.whole(len(block)).with_dim(0, ("devices",)))
     given = restored(x, union, stacked, stacked.known.tiled(block, Grid.of(union)), shards(x._on_devices("x")))
     return restored(x, mesh, Spec(layout), shape, shards(run(given._storage)))
 
 
-_moved.defvjp(lambda x, src, dst: (_moved(x, src, dst), None), lambda src, dst, _, ct: (_moved(ct, dst, src),))
+def _moved_backward(src: End, dst: End, like: Static, ct: Stored) -> tuple[Any]:
+    types = with_types(auto_twin(src[0]), like.value) if like.value else storage_mesh(src[0])
+    return (jax.tree.map(lambda storage: retyped(storage, types, src[1].spec()), _moved(ct, dst, src)),)
+
+
+_moved.defvjp(
+    lambda x, src, dst: (_moved(x, src, dst), Static(jax.typeof(x._storage).sharding.mesh.axis_types)), _moved_backward
+)
 
 
 @functools.lru_cache(maxsize=256)
 def _exchange(shape: Shape, src: End, dst: End) -> tuple[Mesh, Any]:
     devices = list(dict.fromkeys([*src[0].devices.flat, *dst[0].devices.flat]))
-    union, same = Mesh(np.array(devices), ("devices",)), devices == list(src[0].devices.flat) == list(dst[0].devices.flat)
+    union, same = (
+        Mesh(np.array(devices), ("devices",)),
+        devices == list(src[0].devices.flat) == list(dst[0].devices.flat),
+    )
 
     def boxes(mesh: Mesh, layout: Layout) -> np.ndarray:
         table = np.zeros((len(devices), len(shape) or 1, 2), np.int64)

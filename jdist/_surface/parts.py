@@ -9,15 +9,16 @@ from jdist._layout.grid import AnyMesh, Grid, Shape
 from jdist._layout.layout import Layout
 from jdist._layout.meshes import submeshes
 from jdist._layout.storage import Spec, shards
+from jdist._partition import tracing
 from jdist._partition.boundary import Crossing, from_block, join, split, to_block
 from jdist._partition.tracing import Tracing
 from jdist._reshard.blocks import replaced
 from jdist._surface.composing import replicas_agree
 from jdist._surface.crossing import from_local, to_local
 from jdist._surface.hosting import restored
-from jdist._surface.resharding import Static, reshard
+from jdist._surface.resharding import reshard
 from jdist._surface.spmdize import declared, eager
-from jdist._partition import tracing
+from jdist._surface.trees import Static
 
 PARTS_DIFFER = (
     "parts: from_submeshes was told Replicate() along {axes}, but the parts are not known to be equal. "
@@ -36,8 +37,12 @@ def _rest(trace: Tracing, axis: str) -> tuple[str, ...]:
 
 def cut_traced(trace: Tracing, x: Any, layout: Layout, axis: str) -> list[Any]:
     grid = trace.grid
-    part = Crossing(_scaled(x.shape, layout, axis, 1 / grid.size((axis,))), layout.without([axis]), grid, _rest(trace, axis))
-    return [from_block(block, part, "") for block in split(to_block(x, Crossing(x.shape, layout, grid, grid.names)), axis)]
+    part = Crossing(
+        _scaled(x.shape, layout, axis, 1 / grid.size((axis,))), layout.without([axis]), grid, _rest(trace, axis)
+    )
+    return [
+        from_block(block, part, "") for block in split(to_block(x, Crossing(x.shape, layout, grid, grid.names)), axis)
+    ]
 
 
 def glue_traced(trace: Tracing, parts: list[Any], layout: Layout, axis: str) -> Any:

@@ -11,7 +11,7 @@ from jdist._layout.grid import AnyMesh, Grid
 from jdist._layout.meshes import axis_size
 from jdist._layout.parse import Placements, parse
 from jdist._surface.stored import is_stored
-from jdist._surface.trees import as_dtensor, is_array, map_placed
+from jdist._surface.trees import as_dtensor, is_array_like, map_placed
 
 
 def _paths(tree: Any) -> tuple[list[tuple[str, Any]], Any]:
@@ -32,12 +32,18 @@ def by_path(tree: Any, patterns: Mapping[str, Placements], default: Placements =
     leaves, treedef = _paths(tree)
 
     def matches(path: str, pattern: str) -> bool:
-        return any(fnmatch.fnmatchcase(f"/{path}/", f"*/{p.strip(' /')}/*") for p in (pattern, pattern.replace(".", "/")))
+        return any(
+            fnmatch.fnmatchcase(f"/{path}/", f"*/{p.strip(' /')}/*") for p in (pattern, pattern.replace(".", "/"))
+        )
 
-    chosen = [next((p for p in patterns if is_array(leaf) and matches(path, p)), None) for path, leaf in leaves]
+    chosen = [next((p for p in patterns if is_array_like(leaf) and matches(path, p)), None) for path, leaf in leaves]
     for pattern in patterns.keys() - set(chosen):
-        paths = [path for path, leaf in leaves if is_array(leaf)]
-        cause = "only matches leaves that an earlier one took" if any(matches(p, pattern) for p in paths) else "matches nothing"
+        paths = [path for path, leaf in leaves if is_array_like(leaf)]
+        cause = (
+            "only matches leaves that an earlier one took"
+            if any(matches(p, pattern) for p in paths)
+            else "matches nothing"
+        )
         raise ValueError(
             f"by_path: the pattern {pattern!r} {cause}. Mend it, move it or drop it. "
             f"The paths are {', '.join(paths[:12])}{', ...' * (len(paths) > 12)}"
@@ -57,9 +63,9 @@ def fsdp(tree: Any, mesh: AnyMesh, axis: str, placements: Placements = None, *, 
     k = axis_size(grid, axis)
 
     def one(x: Any, where: str, form: Any) -> Any:
-        if not is_array(x):
+        if not is_array_like(x):
             return None
-        layout = parse({} if form is None else form, x.shape, x.dtype, grid, where)
+        layout = parse({} if form is None else form, tuple(x.shape), None, grid, where)
         block = layout.block(x.shape, grid)
         if x.ndim and math.prod(x.shape) >= max(min_size, 1) and axis not in layout.axes:
             dim = min(range(x.ndim), key=lambda d: (-block[d] % k / block[d], bool(layout.dims[d]), -block[d]))
@@ -78,14 +84,16 @@ def placements_like(state: Any, params: Any) -> Any:
     >>> jdist.placements_like({"mu": {"w": np.zeros((4, 8))}, "count": np.int32(0)}, params)
     {'count': {}, 'mu': {'w': (Replicate(), Shard(1))}}
     """
-    placed = {tuple(filter(None, path.split("/"))): as_dtensor(x, path) for path, x in _paths(params)[0] if is_array(x)}
+    placed = {
+        tuple(filter(None, path.split("/"))): as_dtensor(x, path) for path, x in _paths(params)[0] if is_array_like(x)
+    }
     if all(x is None for x in placed.values()):
         raise ValueError("params: no array in it is on a mesh. Place it with jdist.distribute first.")
 
     def one(path: str, x: Any) -> Any:
         names = tuple(path.split("/"))
         for param in (placed.get(names[i:]) for i in range(len(names) + 1)):
-            if param is not None and is_array(x) and param.shape == x.shape:
+            if param is not None and is_array_like(x) and param.shape == x.shape:
                 return param._layout.owing(()).placements(Grid.of(param.mesh))
         return {}
 

@@ -47,7 +47,9 @@ class Picture:
                 return _Cell((_GAP,), -1)
             holders = np.flatnonzero((row_of == row) & (column_of == column))
             box = boxes[holders[0]]
-            terms = [_runs(ids[holders[term_of[holders] == t]]) for t in _kept(grid.size(layout.partial), 4) if t is not None]
+            terms = [
+                _runs(ids[holders[term_of[holders] == t]]) for t in _kept(grid.size(layout.partial), 4) if t is not None
+            ]
             if grid.size(layout.partial) > 4:
                 terms[2:-1] = [_GAP]
             who = " + ".join(terms) if layout.op == "sum" else f"{layout.op}({' | '.join(terms)})"
@@ -92,7 +94,9 @@ class Picture:
             cell, x, y = row[c], margin + c * width, 30 + r * height
             box = f'x="{x + 1:.0f}" y="{y + 1}" height="{height - 2}" rx="3"'
             if cell.filled > 0:
-                parts.append(f'<rect {box} width="{(width - 2) * cell.filled:.1f}" fill="{_FILLS[cell.colour % len(_FILLS)]}"/>')
+                parts.append(
+                    f'<rect {box} width="{(width - 2) * cell.filled:.1f}" fill="{_FILLS[cell.colour % len(_FILLS)]}"/>'
+                )
             if cell.filled >= 0:
                 dashed = ' stroke-dasharray="4 3"' * (cell.filled < 1)
                 parts.append(f'<rect {box} width="{width - 2:.0f}" fill="none" stroke="#6b7280"{dashed}/>')

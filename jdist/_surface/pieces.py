@@ -47,7 +47,9 @@ def from_blocks(blocks: Sequence[Any], mesh: Mesh, placements: Placements, *, sh
     layout, by_index = parse(placements, first.shape, dtype, grid, "blocks"), dict(zip(mine, blocks, strict=True))
     shape = _inferred({i: b.shape for i, b in by_index.items()}, mesh, layout) if shape is None else tuple(shape)
     if len(shape) != first.ndim:
-        raise ValueError(f"shape: {shape} has {len(shape)} dims, but the blocks have {first.ndim}. Give the global shape.")
+        raise ValueError(
+            f"shape: {shape} has {len(shape)} dims, but the blocks have {first.ndim}. Give the global shape."
+        )
     part_of, seen = grid.index(layout.axes, grid.names), dict[int, int]()
     for i, (index, _, box) in enumerate(local_boxes(shape, mesh, layout)):
         wanted, other = tuple(edge.stop - edge.start for edge in box), seen.setdefault(part_of[index], i)

@@ -22,20 +22,7 @@ from jdist._surface.moving import moved
 from jdist._surface.spmdize import Spmdized, declared, eager
 from jdist._surface.staging import Options
 from jdist._surface.stored import is_stored
-from jdist._surface.trees import as_dtensor, is_array, map_placed
-
-
-class Static:
-    """Keeps a tuple, such as a layout, in one piece as an argument of a spmdized function."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return hash(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Static) and self.value == other.value
+from jdist._surface.trees import Static, as_dtensor, is_array, map_placed
 
 
 def redistribute(x: Any, placements: Placements, *, mesh: AnyMesh | None = None, reduce_dtype: Any = None) -> Any:
@@ -140,7 +127,9 @@ def annotate(x: Any, placements: Placements, *, for_users: bool = False) -> Any:
     return map_placed(one, x, placements)
 
 
-def plan(shape: Shape, dtype: Any, mesh: AnyMesh, src: Placements, dst: Placements, *, reduce_dtype: Any = None) -> Plan:
+def plan(
+    shape: Shape, dtype: Any, mesh: AnyMesh, src: Placements, dst: Placements, *, reduce_dtype: Any = None
+) -> Plan:
     """The steps of one reshard, with `.collectives`, `.bytes`, `.bound_bytes` and `.peak_bytes`. Nothing is run.
 
     >>> jdist.plan((1024, 1024), "float32", mesh, {"tp": Shard(0)}, {"tp": Shard(1)}).collectives

@@ -28,7 +28,9 @@ _SIGNATURES = 128
 class Spmdized:
     """Called under another spmdized function, it is inlined."""
 
-    def __init__(self, fn: Callable[..., Any], options: Options, out_placements: Placements = None, named: Any = None) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], options: Options, out_placements: Placements = None, named: Any = None
+    ) -> None:
         self._fn, self._options, self._out_placements = fn, options, out_placements
         self._named = fn if named is None else named
         self._staged: LRUCache[Any, Staged] = LRUCache(_SIGNATURES)
@@ -155,3 +157,15 @@ def spmdize(
 def eager(fn: Callable[..., Any]) -> Spmdized:
     """The one spmdized form of a function of jdist's own."""
     return Spmdized(fn, Options(wraps=True))
+
+
+def current_mesh() -> AnyMesh:
+    """The mesh of the spmdized function that is being traced, for code that names it or its sub-meshes.
+
+    >>> jdist.spmdize(lambda x: x * jdist.current_mesh().size, mesh=mesh)(np.int32(1))
+    Array(8, dtype=int32)
+    """
+    trace = tracing.current()
+    if not trace:
+        raise ValueError("current_mesh: no spmdized function is running. Outside one, use the .mesh of a DTensor.")
+    return trace.mesh

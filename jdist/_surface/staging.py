@@ -18,7 +18,7 @@ from jdist._partition.results import Request
 from jdist._partition.traced import Traced, merge, pick
 from jdist._surface.arguments import argument_names, aval_of, data_of, is_dynamic, locate, peers
 from jdist._surface.entering import OtherMeshError, note_home, on_mesh
-from jdist._surface.hosting import is_eager, unhosted
+from jdist._surface.hosting import has_values, is_eager, unhosted
 from jdist._surface.stored import Form, Stored, is_stored
 from jdist._surface.trees import is_array, leaves_with_names
 
@@ -54,7 +54,9 @@ class Staged:
                 "spmdize: no argument is on a mesh. Place one with jdist.distribute, or give spmdize(fn, mesh=mesh)."
             ) from error
 
-    def _trace(self, body: Callable[..., Any], treedef: Any, leaves: list[Any], mesh: AnyMesh, options: Options) -> None:
+    def _trace(
+        self, body: Callable[..., Any], treedef: Any, leaves: list[Any], mesh: AnyMesh, options: Options
+    ) -> None:
         self.mesh, given = mesh, pick(leaves, self.dynamic)
         inputs = [self._on_mesh(x, name) for x, name in zip(given, self.names, strict=True)]
         self.foreign = any(a is not b for a, b in zip(inputs, given, strict=True))
@@ -108,7 +110,9 @@ class Staged:
         """The form of each result that is a DTensor."""
         program, grid = self.traced.program, Grid.of(self.mesh)
         shapes = [node.ins[0].shape for node in program.graph.outputs]
-        plain &= all(spec.stored_shape(shape, grid) == shape for spec, shape in zip(program.outputs, shapes, strict=True))
+        plain &= all(
+            spec.stored_shape(shape, grid) == shape for spec, shape in zip(program.outputs, shapes, strict=True)
+        )
         forms = []
         for spec, shape, request, source in zip(program.outputs, shapes, requests, program.updated, strict=True):
             wraps = not plain and (bool(shape) or request.kept)
@@ -124,7 +128,7 @@ class Staged:
         arrays = [_used(x) if isinstance(x, Stored) else data_of(x) for x in inputs]
         for i in self.unplaced:
             arrays[i] = self.traced.stored(arrays[i], i)
-        results = call(self.traced, arrays, [self._result_mesh(arrays)] * len(self.forms))
+        results = call(self.traced, arrays, self._result_meshes(inputs))
         outs = [x if form is None else Stored.public(x, form) for x, form in zip(results, self.forms, strict=True)]
         if self.has_parts and is_eager(*results):
             outs = [unhosted(x) if is_stored(x) else x for x in outs]
@@ -133,20 +137,29 @@ class Staged:
             outs[i] = leaves[source]
         return self.out_tree.unflatten(outs)
 
-    def _result_mesh(self, arrays: Sequence[Any]) -> AnyMesh:
-        """Results are typed Explicit where the caller computes with such types."""
-        mesh = storage_mesh(self.mesh)
-        if self.mesh.explicit_axes and not mesh.explicit_axes and not any(self.forms):
-            if any(isinstance(x, jax.Array) and jax.typeof(x).sharding.mesh.explicit_axes for x in arrays):
-                return with_types(mesh, self.mesh.axis_types)
-        return mesh
+    def _result_meshes(self, inputs: Sequence[Any]) -> list[AnyMesh]:
+        """Results are typed Explicit where the arrays that they came from are."""
+        usual = plain = stored = storage_mesh(self.mesh)
+        for x in inputs:
+            if isinstance(x, Stored):
+                if (
+                    is_traced(x._storage)
+                    and jax.typeof(x._storage).sharding.mesh.explicit_axes
+                    and not has_values(x._storage)
+                ):
+                    stored = with_types(usual, jax.typeof(x._storage).sharding.mesh.axis_types)
+            elif self.mesh.explicit_axes and not any(self.forms) and isinstance(x, jax.Array):
+                plain = self.mesh if jax.typeof(x).sharding.mesh.explicit_axes else plain
+        return [plain if form is None else stored for form in self.forms]
 
 
 def _main_mesh(leaves: Sequence[Any], meshes: Sequence[AnyMesh | None]) -> AnyMesh:
     """The largest mesh among the arguments, since the others may be its sub-meshes; else the one that is set."""
     found = [(mesh, is_stored(x)) for x, mesh in zip(leaves, meshes, strict=True) if mesh is not None]
     if found:
-        return max(found, key=lambda f: (math.prod(f[0].axis_sizes), len(f[0].axis_names), isinstance(f[0], Mesh), f[1]))[0]
+        return max(
+            found, key=lambda f: (math.prod(f[0].axis_sizes), len(f[0].axis_names), isinstance(f[0], Mesh), f[1])
+        )[0]
     return ambient_mesh()
 
 

@@ -41,8 +41,13 @@ def _read(form: Form, stored: Shape) -> tuple[Shape, Spec] | None:
     if ndim < len(form.padding):
         return None
     padding = (0,) * (ndim - len(form.padding)) + form.padding
-    shape, spec = tuple(n - p for n, p in zip(stored, padding, strict=False)), Spec(form.layout.with_rank(ndim), form.home)
-    return (shape, spec) if min(shape, default=0) >= 0 and spec.stored_shape(shape, Grid.of(form.mesh)) == stored else None
+    shape, spec = (
+        tuple(n - p for n, p in zip(stored, padding, strict=False)),
+        Spec(form.layout.with_rank(ndim), form.home),
+    )
+    return (
+        (shape, spec) if min(shape, default=0) >= 0 and spec.stored_shape(shape, Grid.of(form.mesh)) == stored else None
+    )
 
 
 class Stored:
@@ -75,8 +80,9 @@ class Stored:
         storage, trace = self._storage, tracing.current()
         if trace:
             trace.saw_dtensor = True
-        if self._form.mesh.explicit_axes and isinstance(storage, jax.Array) and not is_traced(storage):
-            return retyped(storage, storage_mesh(self._host_mesh), storage.sharding.spec if isinstance(storage.sharding, NamedSharding) else jax.P())
+        if isinstance(storage, jax.Array) and not is_traced(storage) and isinstance(storage.sharding, NamedSharding):
+            if self._form.mesh.explicit_axes or storage.sharding.mesh.explicit_axes:
+                return retyped(storage, storage_mesh(self._host_mesh), storage.sharding.spec)
         return storage
 
     def _checked(self, where: str = "DTensor") -> tuple[Shape, Spec]:
@@ -147,7 +153,9 @@ class Stored:
         storage, sharding = self._storage, self.sharding
         if is_traced(storage) or self._is_abstract:
             state = "is being traced" if is_traced(storage) else "has only a shape"
-            raise TypeError(f"{where}: this DTensor {state}, so it has no data. Do this with a result, outside jax.jit.")
+            raise TypeError(
+                f"{where}: this DTensor {state}, so it has no data. Do this with a result, outside jax.jit."
+            )
         sharding = sharding.update(mesh=auto_twin(self._host_mesh))
         actual = getattr(storage, "sharding", None)
         if isinstance(actual, NamedSharding) and actual.is_equivalent_to(sharding, storage.ndim):

@@ -20,11 +20,11 @@ from jdist._surface.arguments import data_of
 from jdist._surface.entering import entered
 from jdist._surface.hosting import is_eager, unhosted
 from jdist._surface.parts import cut_eager, cut_traced, glue_eager, glue_traced
-from jdist._surface.resharding import Static, reshard
+from jdist._surface.resharding import reshard
 from jdist._surface.spmdize import Spmdized, declared, eager
 from jdist._surface.staging import Options
 from jdist._surface.stored import Stored, is_stored
-from jdist._surface.trees import as_dtensor
+from jdist._surface.trees import Static, as_dtensor
 
 
 def to_submeshes(x: Any, axis: str, placements: Placements = None) -> list[Any]:
@@ -65,6 +65,7 @@ def to_submeshes(x: Any, axis: str, placements: Placements = None) -> list[Any]:
         parts = [_resized(part, dim, min(max(size - i * chunk, 0), chunk), inner) for i, part in enumerate(parts)]
     if trace:
         trace.cut_axes.append(axis)
+        trace.open_cuts.append(axis)
         for part in parts:
             trace.parts[trace.placed(part, inner)] = True
     return parts
@@ -114,7 +115,9 @@ def from_submeshes(parts: Sequence[Any], mesh: AnyMesh, placements: Placements, 
     axis = _axis_of(parts, mesh, axis)
     if trace:
         if home_in(trace.mesh, mesh) is None:
-            raise ValueError(f"mesh: the program runs on {describe_mesh(trace.mesh)}, not {describe_mesh(mesh)}. Give that one.")
+            raise ValueError(
+                f"mesh: the program runs on {describe_mesh(trace.mesh)}, not {describe_mesh(mesh)}. Give that one."
+            )
         parts = [jnp.asarray(entered(part, trace, f"parts[{i}]")) for i, part in enumerate(parts)]
     layout = parse(placements, parts[0].shape, parts[0].dtype, grid, "parts")
     dim = layout.dim_of(axis)
@@ -178,7 +181,7 @@ def _axis_of(parts: list[Any], mesh: AnyMesh, axis: str | None) -> str:
             )
     if axis is None:
         fits = [a for a in grid.names if grid.size((a,)) == len(parts)]
-        cut = [a for a in (trace.cut_axes if trace else ()) if a in fits]
+        cut = [a for a in (trace.cut_axes + trace.open_cuts if trace else ()) if a in fits]
         if not cut and len(fits) != 1:
             raise ValueError(
                 f"parts: {len(parts)} parts do not tile the mesh {grid} along just one axis. "
@@ -186,7 +189,11 @@ def _axis_of(parts: list[Any], mesh: AnyMesh, axis: str | None) -> str:
             )
         axis = (cut or fits)[-1]
     if axis_size(grid, axis) != len(parts):
-        raise ValueError(f"parts: {len(parts)} parts do not tile the mesh {grid} along {axis!r}. Give one for each sub-mesh.")
+        raise ValueError(
+            f"parts: {len(parts)} parts do not tile the mesh {grid} along {axis!r}. Give one for each sub-mesh."
+        )
+    if trace and axis in trace.open_cuts:
+        del trace.open_cuts[max(i for i, cut in enumerate(trace.open_cuts) if cut == axis)]
     return axis
 
 

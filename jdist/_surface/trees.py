@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -13,10 +14,23 @@ from jdist._layout.storage import Spec
 from jdist._surface.stored import Stored, is_stored
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Static:
+    """Keeps a value, such as a layout, in one piece and out of a pytree's leaves."""
+
+    value: Any
+
+
 def is_array(x: Any) -> bool:
     if isinstance(x, np.ndarray | np.generic):
         return x.dtype.kind not in "OUS"
     return isinstance(x, Stored | jax.Array | jax.ShapeDtypeStruct)
+
+
+def is_array_like(x: Any) -> bool:
+    """Also true of what `distribute` can read: PyTorch tensors, and arrays on disk."""
+    return hasattr(x, "shape") and hasattr(x, "dtype")
 
 
 def leaves_with_names(tree: Any, name: str, is_leaf: Any = is_stored) -> tuple[list[tuple[str, Any]], Any]:
@@ -24,7 +38,9 @@ def leaves_with_names(tree: Any, name: str, is_leaf: Any = is_stored) -> tuple[l
     return [(name + jax.tree_util.keystr(path), leaf) for path, leaf in pairs], treedef
 
 
-def map_placed(fn: Callable[..., Any], tree: Any, *placements: Placements, name: str = "x", is_leaf: Any = is_stored) -> Any:
+def map_placed(
+    fn: Callable[..., Any], tree: Any, *placements: Placements, name: str = "x", is_leaf: Any = is_stored
+) -> Any:
     """`fn(leaf, path, *forms)` for each leaf, where each of `placements` is one for all leaves or a prefix tree."""
     if is_leaf(tree) or isinstance(tree, jax.Array | np.ndarray):
         return fn(tree, name, *placements)
@@ -49,4 +65,8 @@ def from_torch(x: Any) -> Any:
         return x
     dtype = jnp.dtype(str(x.dtype).removeprefix("torch."))
     flat = x.detach().cpu().resolve_conj().resolve_neg().reshape(-1).clone(memory_format=torch.contiguous_format)
-    return flat.view(torch.uint8).numpy().view(dtype).reshape(tuple(x.shape)) if len(flat) else np.zeros(tuple(x.shape), dtype)
+    return (
+        flat.view(torch.uint8).numpy().view(dtype).reshape(tuple(x.shape))
+        if len(flat)
+        else np.zeros(tuple(x.shape), dtype)
+    )

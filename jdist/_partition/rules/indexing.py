@@ -11,7 +11,13 @@ from jdist._partition.rules.rule import Op, Rule, Site, same_dims
 from jdist._reshard import blocks
 
 _Mode = lax.GatherScatterMode
-_SCATTER_OPS = {"scatter-add": "sum", "scatter-sub": "sum", "scatter-mul": "prod", "scatter-min": "min", "scatter-max": "max"}
+_SCATTER_OPS = {
+    "scatter-add": "sum",
+    "scatter-sub": "sum",
+    "scatter-mul": "prod",
+    "scatter-min": "min",
+    "scatter-max": "max",
+}
 # A lookup in a cut table is worth more than the all-reduce of its result, so that the table is not gathered.
 _LOOKUP = 2.5
 
@@ -68,7 +74,11 @@ def _gather(op: Op) -> Rule:
         block = site.operands[0]
         changed = {"slice_sizes": tuple(block.shape[d] if d in full else n for d, n in enumerate(sizes))}
         if site.cuts:
-            changed |= {"indices_are_sorted": False, "unique_indices": False, "mode": _Mode.FILL_OR_DROP if fills else _Mode.CLIP}  # type: ignore[dict-item]
+            changed |= {
+                "indices_are_sorted": False,
+                "unique_indices": False,
+                "mode": _Mode.FILL_OR_DROP if fills else _Mode.CLIP,
+            }  # type: ignore[dict-item]
         if not any(site.axes(d) for d in looked_up):
             return site.bind(**changed)
         local, mine = _localized(site, x, numbers.start_index_map, sizes, clips=not fills)
@@ -85,7 +95,11 @@ def _gather(op: Op) -> Rule:
 @rule("scatter " + " ".join(_SCATTER_OPS))
 def _scatter(op: Op) -> Rule:
     (x, indices, updates), numbers = op.ins, op.params["dimension_numbers"]
-    reduce = _SCATTER_OPS.get(op.name) if x.dtype.kind not in "bc" or op.name == "scatter-add" and x.dtype.kind == "c" else None
+    reduce = (
+        _SCATTER_OPS.get(op.name)
+        if x.dtype.kind not in "bc" or (op.name == "scatter-add" and x.dtype.kind == "c")
+        else None
+    )
     kept = [d for d in range(x.ndim) if d not in (*numbers.inserted_window_dims, *numbers.operand_batching_dims)]
     window_sizes = dict(zip(kept, (updates.shape[d] for d in numbers.update_window_dims), strict=True))
     sizes = [window_sizes.get(d, 1) for d in range(x.ndim)]
@@ -151,7 +165,9 @@ def _dynamic_update(op: Op) -> Rule:
             piece, inside = _take(piece, d, at)
             written = inside if written is None else written & inside
         if written is not None:
-            piece = blocks.select(written, piece, lax.dynamic_slice(block, starts, piece.shape, allow_negative_indices=False))
+            piece = blocks.select(
+                written, piece, lax.dynamic_slice(block, starts, piece.shape, allow_negative_indices=False)
+            )
         return site.bind(block, piece, *starts)
 
     return Rule((same_dims(x), of_update, *[()] * x.ndim), (same_dims(x),), ((0, 1),), lower=lower)

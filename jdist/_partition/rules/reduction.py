@@ -64,7 +64,9 @@ def _arg_extreme(op: Op) -> Rule:
         return [lax.pmin(blocks.select(wins, index, x.shape[dim]), axes).astype(op.outs[0].dtype)]
 
     operand = dims_but(x, (dim,)) if x.dtype.kind == "c" else same_dims(x)
-    return Rule((operand,), (_kept(op, (dim,)),), op=None, lower=lower, cost=lambda f, k: 4 * _row_bytes(x, dim) * (f == dim))
+    return Rule(
+        (operand,), (_kept(op, (dim,)),), op=None, lower=lower, cost=lambda f, k: 4 * _row_bytes(x, dim) * (f == dim)
+    )
 
 
 @rule(" ".join(_RUNNING))
@@ -82,7 +84,11 @@ def _running(op: Op) -> Rule:
         (before,) = site.bind(jnp.concatenate(totals if reverse else totals[::-1], dim))
         return [combine(mine, blocks.window_dim(before, dim, blocks.position(axes) + reverse, 1))]
 
-    dims = dims_but(x, (dim,)) if x.dtype.kind == "c" and kind == "max" or x.dtype.kind == "c" and kind == "min" else same_dims(x)
+    dims = (
+        dims_but(x, (dim,))
+        if (x.dtype.kind == "c" and kind == "max") or (x.dtype.kind == "c" and kind == "min")
+        else same_dims(x)
+    )
     linear = ((0,),) if op.name == "cumsum" else ()
     return Rule((dims,), (dims,), linear, lower=lower, cost=lambda f, k: (k - 1) * _row_bytes(x, dim) * (f == dim))
 

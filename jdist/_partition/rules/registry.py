@@ -59,10 +59,15 @@ def register_rule(
 
     def make(node: Op) -> Rule:
         text = factors if isinstance(factors, str) else factors(*(v.shape for v in node.ins), **node.params)
-        sides = [side.split(",") if side.strip() else [""] * len(values) for side, values in zip(text.split("->"), (node.ins, node.outs), strict=True)]
+        sides = [
+            side.split(",") if side.strip() else [""] * len(values)
+            for side, values in zip(text.split("->"), (node.ins, node.outs), strict=True)
+        ]
         where = f"the rule {text!r} of {primitive.name}"
         if [len(side) for side in sides] != [len(node.ins), len(node.outs)]:
-            raise ValueError(f"{where} does not fit {len(node.ins)} operands and {len(node.outs)} results. Mend the rule.")
+            raise ValueError(
+                f"{where} does not fit {len(node.ins)} operands and {len(node.outs)} results. Mend the rule."
+            )
         sizes: dict[Any, int] = {}
         dims = [_factors(t, v, sizes, where) for t, v in zip(sides[0] + sides[1], node.ins + node.outs, strict=True)]
         return Rule(tuple(dims[: len(node.ins)]), tuple(dims[len(node.ins) :]), groups, op)
@@ -77,7 +82,9 @@ def _factors(text: str, value: Any, sizes: dict[Any, int], where: str) -> Factor
         names[:1] = range(value.ndim - len(names), -1, -1)
     named = [name for name in names if name != "_"]
     fits = len(names) == value.ndim and len(set(named)) == len(named)
-    if not fits or any(name != "_" and sizes.setdefault(name, n) != n for name, n in zip(names, value.shape, strict=True)):
+    if not fits or any(
+        name != "_" and sizes.setdefault(name, n) != n for name, n in zip(names, value.shape, strict=True)
+    ):
         raise ValueError(
             f"{where}: {text.strip()!r} does not fit the shape {value.shape}. Give each dim one name, "
             "separated by spaces, and the same name only to dims of the same size in different arrays."

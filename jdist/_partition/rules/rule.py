@@ -103,7 +103,9 @@ class Rule:
         ins = [dims.index(factor) if factor in dims else WHOLE for dims in self.operands]
         if self.accumulator is not None and rest != WHOLE:
             ins[self.accumulator] = rest
-        return Option(tuple(ins), tuple(dims.index(factor) if factor in dims else rest for dims in self.results), factor)
+        return Option(
+            tuple(ins), tuple(dims.index(factor) if factor in dims else rest for dims in self.results), factor
+        )
 
     @functools.cached_property
     def owing(self) -> tuple[Option, ...]:

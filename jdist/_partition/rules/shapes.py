@@ -21,7 +21,9 @@ LINEAR = ((0,),)
 @rule("broadcast_in_dim")
 def _broadcast(op: Op) -> Rule:
     (x,), (out,) = op.ins, op.outs
-    dims = tuple(int(d) if n == out.shape[d] else None for n, d in zip(x.shape, op.params["broadcast_dimensions"], strict=True))
+    dims = tuple(
+        int(d) if n == out.shape[d] else None for n, d in zip(x.shape, op.params["broadcast_dimensions"], strict=True)
+    )
     return Rule((dims,), (same_dims(out),), LINEAR, lower=lambda site: site.bind(shape=site.shapes[0]))
 
 
@@ -100,6 +102,9 @@ def _reshape(op: Op) -> Rule:
             block = windows.fetch(block, group, window, site.axes(group), site.grid)  # type: ignore[arg-type]
         return [lax.reshape(block, site.shapes[0])]
 
-    majors = {order[dims[0]]: g for g, (dims, _) in enumerate(groups)}, {dims[0]: g for g, (_, dims) in enumerate(groups)}
+    majors = (
+        {order[dims[0]]: g for g, (dims, _) in enumerate(groups)},
+        {dims[0]: g for g, (_, dims) in enumerate(groups)},
+    )
     operand, result = (tuple(map(major.get, range(v.ndim))) for major, v in zip(majors, (x, out), strict=True))
     return Rule((operand,), (result,), LINEAR, lower=lower, cost=windows.cost(fetches))

@@ -108,7 +108,10 @@ def _max_pool_gradient(op: Op) -> Rule:
         first = np.minimum(-(-(edges[:-1] - extent + 1) // stride), edges[:-1] // stride)
         count = int(((edges[1:] - 1) // stride - first).max()) + 1
         span = (count - 1) * stride + extent
-        return [(ct, Window.at(ct.shape[d], first, count)), (x, Window.at(x.shape[d], first * stride - low, span))] * _slides(op, d)
+        return [
+            (ct, Window.at(ct.shape[d], first, count)),
+            (x, Window.at(x.shape[d], first * stride - low, span)),
+        ] * _slides(op, d)
 
     def lower(site: Site) -> list[Array]:
         source, operand = site.operands
@@ -122,7 +125,10 @@ def _max_pool_gradient(op: Op) -> Rule:
                 operand = windows.fetch(operand, d, of_x, axes, site.grid, never)
                 starts[d] = blocks.lookup(np.arange(k) * of_x.block - of_x.starts, axes)
         (out,) = site.bind(source, operand, **_without_padding(site))
-        gaps = [stride if site.axes(d) and stride > params["window_dimensions"][d] else 0 for d, stride in enumerate(params["window_strides"])]
+        gaps = [
+            stride if site.axes(d) and stride > params["window_dimensions"][d] else 0
+            for d, stride in enumerate(params["window_strides"])
+        ]
         return [blocks.window(blocks.resize(out, np.add(out.shape, gaps).tolist()), starts, site.shapes[0])]
 
     return Rule((same_dims(x),) * 2, (same_dims(x),), ((0,),), lower=lower, cost=windows.cost(fetches))

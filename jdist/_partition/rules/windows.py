@@ -40,7 +40,9 @@ class Window(NamedTuple):
 
     @staticmethod
     @functools.lru_cache(maxsize=1024)
-    def sliding(size: int, count: int, k: int, stride: int = 1, extent: int = 1, low: int = 0, dilation: int = 1) -> "Window":
+    def sliding(
+        size: int, count: int, k: int, stride: int = 1, extent: int = 1, low: int = 0, dilation: int = 1
+    ) -> "Window":
         """What a block of `count` results reads, each `extent` positions of the dilated dim padded by `low`."""
         block = ceil_div(count, k)
         begin, results = np.arange(k) * block * stride - low, np.clip(count - np.arange(k) * block, 0, block)
@@ -48,7 +50,9 @@ class Window(NamedTuple):
         stops = np.where(results > 0, (begin + (results - 1) * stride + extent - 1) // dilation + 1, starts)
         span, phases = (block - 1) * stride + extent, starts * dilation - begin
         columns = (tuple(column.tolist()) for column in (starts, stops))
-        return Window(size, ceil_div(size, k), *columns, ceil_div(span, dilation), dilation, tuple(phases.tolist()), span)  # type: ignore[call-arg, arg-type]
+        return Window(
+            size, ceil_div(size, k), *columns, ceil_div(span, dilation), dilation, tuple(phases.tolist()), span
+        )  # type: ignore[call-arg, arg-type]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -88,5 +92,7 @@ def fetch(x: Array, dim: int, window: Window, axes: Axes, grid: Grid, fill: Any 
     if window.dilation == 1:
         return x
     gap = window.dilation - 1
-    x = lax.pad(x, blocks.full((), 0 if fill is None else fill, x.dtype), blocks.replaced([(0, 0, 0)] * x.ndim, dim, (gap,) * 3))
+    x = lax.pad(
+        x, blocks.full((), 0 if fill is None else fill, x.dtype), blocks.replaced([(0, 0, 0)] * x.ndim, dim, (gap,) * 3)
+    )
     return blocks.window_dim(x, dim, gap - blocks.lookup(np.array(window.phases), axes), window.span)

@@ -1,0 +1,31 @@
+"""Keeps XLA from running an op early, or merging it with an earlier twin, where that would cost memory."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jdist._partition.graph import Value
+from jdist._reshard import blocks
+
+
+def after(anchor: Array, arrays: Sequence[Array], on_cpu: bool) -> list[Array]:
+    """`arrays`, which cannot be used until `anchor` has been computed."""
+    if not on_cpu:
+        return lax.optimization_barrier((anchor, list(arrays)))[1]
+    # XLA drops barriers on CPU before it schedules, so the order has to be a dependence that it cannot see through.
+    sample = jnp.real(anchor[(0,) * anchor.ndim]).astype(np.float32)
+    always = lax.population_count(lax.bitcast_convert_type(sample, np.uint32)) <= 32
+    return [blocks.select(always, x, 0) if jnp.issubdtype(x.dtype, jnp.inexact) else x for x in arrays]
+
+
+def can_anchor(value: Value) -> bool:
+    return value.nbytes > 0 and jnp.issubdtype(value.dtype, jnp.inexact) and not value.home
+
+
+def is_weight(value: Value) -> bool:
+    """Whether it is an input, or a cast or view of one, and so is ready from the start."""
+    while value.producer and len(value.producer.ins) == 1 and not value.producer.control:
+        value = value.producer.ins[0]
+    return value.producer is not None and value.producer.name == "input"
