@@ -1,7 +1,7 @@
 """All that differs between the JAX versions that jdist supports."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -24,3 +24,21 @@ def opened(jaxpr: Any) -> tuple[Any, list[Any]]:
 def must_wait(platform: str) -> bool:
     """Whether a long queue of calls that hold collectives can deadlock, so that each must be awaited."""
     return _OLD and platform == "cpu"
+
+
+class JaxSettings(NamedTuple):
+    x64: bool
+    precision: str | None
+    partitionable: bool
+    generator: str
+
+
+def jax_settings() -> JaxSettings:
+    """Those that change what a function traces to."""
+    config: Any = jax.config
+    return JaxSettings(
+        config.jax_enable_x64,
+        config.jax_default_matmul_precision,
+        config.jax_threefry_partitionable,
+        config.jax_default_prng_impl,
+    )

@@ -61,22 +61,27 @@ def assert_matches_one_device(
     """
     reference = reference or (getattr(fn, "__wrapped__", fn) if isinstance(fn, Spmdized) else fn)
     placed, treedef = jax.tree.flatten(args, is_stored)
-    with jax.set_mesh(None):  # type: ignore[arg-type]
+    with jax.set_mesh(None):
         wholes = [jnp.asarray(x) if is_array(x) else x for x in compose(placed)]
     moving = tuple(map(_is_float, wholes))
 
     def on_one_device(f: Callable[..., Any]) -> Any:
-        with jax.set_mesh(None):  # type: ignore[arg-type]
+        with jax.set_mesh(None):
             return f(wholes)
 
     actual = (fn if isinstance(fn, Spmdized) else spmdize(fn))(*args)
-    assert_close(actual, on_one_device(lambda leaves: reference(*treedef.unflatten(leaves))), rtol=rtol, atol=atol)
+    assert_close(
+        actual, on_one_device(lambda leaves: reference(*jax.tree.unflatten(treedef, leaves))), rtol=rtol, atol=atol
+    )
     if not (gradients and any(moving) and any(map(_is_float, jax.tree.leaves(actual)))):
         return
 
     def projected(f: Callable[..., Any]) -> Callable[..., Any]:
         def loss(floats: list[Any], leaves: list[Any]) -> Any:
-            outs, rng = jax.tree.leaves(f(*treedef.unflatten(merge(leaves, moving, floats)))), np.random.default_rng(0)
+            outs, rng = (
+                jax.tree.leaves(f(*jax.tree.unflatten(treedef, merge(leaves, moving, floats)))),
+                np.random.default_rng(0),
+            )
             return sum((out * rng.normal(size=out.shape).astype("f")).real.sum() for out in outs if _is_float(out))
 
         return loss

@@ -138,7 +138,8 @@ import jax, numpy as np
 jax.config.update("jax_num_cpu_devices", 64)
 from tests.test_reshard import check_many, make_mesh, normal, random_placements
 rng = np.random.default_rng(0)
-for mesh, shape in [(make_mesh(a=4, b=16), (64, 64)), (make_mesh(a=4, b=4, c=4), (70, 9, 21)), (make_mesh(a=3, b=20), (67, 45))]:
+meshes = make_mesh(a=4, b=16), make_mesh(a=4, b=4, c=4), make_mesh(a=3, b=20)
+for mesh, shape in zip(meshes, [(64, 64), (70, 9, 21), (67, 45)]):
     check_many(normal(*shape), mesh, [[random_placements(rng, mesh, len(shape)) for _ in "sd"] for _ in range(12)])
 """
     run_python("-c", script)

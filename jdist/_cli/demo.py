@@ -84,8 +84,8 @@ def demo(mesh_text: str | None, path: str | None, steps: int) -> None:
             rng.integers(len(data) - sizes.length, size=(sizes.batch, 1)) + np.arange(sizes.length + 1)
         ].astype(np.int32)
         batch = jdist.distribute(tokens, mesh, {"dp": jdist.Shard(0)})
-        *placed, loss = spmd_step(*placed, batch)  # type: ignore[assignment]
-        *alone, expected = one_device_step(*alone, tokens)  # type: ignore[assignment]
+        *placed, loss = spmd_step(*placed, batch)
+        *alone, expected = one_device_step(*alone, tokens)
         worst = float(np.maximum(worst, abs(float(loss) - float(expected))))
         if i in (1, steps) or i % max(1, steps // 10) == 0:
             print(

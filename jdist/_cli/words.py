@@ -52,12 +52,13 @@ def grid(text: str, default_names: str | tuple[str, ...] = _DEFAULT_AXES) -> Gri
 
 
 def placements(text: str, flag: str) -> list[Placement] | dict[str, Placement]:
-    rest, found = _plain(text), []
+    rest = _plain(text)
+    found: list[tuple[str, Placement]] = []
     while rest or not found:
         match = _PLACEMENT.match(rest)
         if not match:
             raise ValueError(
-                f"{flag}: cannot read {rest or text!r}. Write one of S0, R, P or P(max) for each mesh axis, as in S0,R; "
+                f"{flag}: cannot read {rest or text!r}. Write S0, R, P or P(max) for each mesh axis, as in S0,R; "
                 "or name the axes, as in tp=S1."
             )
         placement: Placement = Replicate() if match["replicate"] else Partial((match["op"] or "sum").lower())

@@ -52,7 +52,7 @@ class Grid(NamedTuple):
         """The axes that have more than one device."""
         return tuple(a for a, k in zip(self.names, self.sizes, strict=True) if k > 1)
 
-    def index(self, axes: Axes, over: Axes) -> np.ndarray:
+    def positions(self, axes: Axes, over: Axes) -> np.ndarray:
         """For each device of the sub-grid `over`, in row-major order, its flat index along `axes`."""
         devices = np.arange(self.size(over))
         index = np.zeros_like(devices)

@@ -43,13 +43,8 @@ def store(
     for index, device, box in local_boxes(shape, mesh, layout):
         block = block_at(index, box)
         # Host data is copied, since the CPU back end would otherwise share memory that the caller may change.
-        if isinstance(block, np.ndarray | np.generic):
-            padded = np.zeros(size, dtype)
-            padded[tuple(map(slice, block.shape))] = block
-        else:
-            padded = jax.lax.pad(
-                block, jnp.zeros((), dtype), [(0, n - m, 0) for n, m in zip(size, block.shape, strict=True)]
-            )
+        padded = np.zeros(size, dtype)
+        padded[tuple(map(slice, block.shape))] = block
         target = jax.sharding.make_single_device_sharding(device, memory_kind=memory_kind)
         arrays[device] = jax.device_put(padded.reshape(size + (1,) * len(layout.partial)), target)
     sharding = NamedSharding(mesh, spec.partition, memory_kind=memory_kind)
@@ -70,7 +65,7 @@ def scatter(x: Any, mesh: Mesh, layout: Layout, memory_kind: str | None = None) 
     if isinstance(x, Array) or not hasattr(x, "shape"):
         x = np.asarray(x)
     dtype = jax.dtypes.canonicalize_dtype(x.dtype)
-    later = Grid.of(mesh).index(layout.partial, tuple(mesh.axis_names)) * (layout.op in ("sum", "prod"))
+    later = Grid.of(mesh).positions(layout.partial, tuple(mesh.axis_names)) * (layout.op in ("sum", "prod"))
 
     def block_at(index: int, box: Box) -> np.ndarray:
         block = np.asarray(x[box])
@@ -79,7 +74,7 @@ def scatter(x: Any, mesh: Mesh, layout: Layout, memory_kind: str | None = None) 
     return store(tuple(x.shape), dtype, mesh, layout, block_at, memory_kind)
 
 
-def as_keys(data: Array, dtype: Any) -> Array:
+def as_keys(data: Any, dtype: Any) -> Array:
     return jax.random.wrap_key_data(data, dtype=dtype)
 
 
@@ -89,6 +84,6 @@ def host_blocks(storage: Array, shape: Shape, layout: Layout) -> Iterator[tuple[
     held = shards(jax.random.key_data(storage) if keys else storage)
     mesh = storage.sharding.mesh  # type: ignore[attr-defined]
     for index, device, box in local_boxes(shape, untwinned(mesh), layout):  # type: ignore[arg-type]
-        block = np.asarray(held[device])
+        block: Any = np.asarray(held[device])
         block = block.reshape(block.shape[: len(shape)] + block.shape[storage.ndim :])
         yield index, box, block[(*(slice(edge.stop - edge.start) for edge in box), ...)]

@@ -75,7 +75,7 @@ class Layout(NamedTuple):
         over = grid.names if over is None else over
         boxes = np.zeros((grid.size(over), len(shape), 2), np.int64)
         for d, b in enumerate(block or self.block(shape, grid)):
-            boxes[:, d] = np.minimum((grid.index(self.dims[d], over)[:, None] + np.arange(2)) * b, shape[d])
+            boxes[:, d] = np.minimum((grid.positions(self.dims[d], over)[:, None] + np.arange(2)) * b, shape[d])
         return boxes
 
     def placements(self, grid: Grid) -> tuple[Placement, ...]:

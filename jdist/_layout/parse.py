@@ -30,9 +30,10 @@ def _is_placement(item: Any) -> bool:
 def forms_for(placements: Placements, tree: Any, where: str, is_leaf: Any = None) -> list[Any]:
     """One form for each leaf of `tree`, from one for all leaves or a prefix tree."""
     if is_form(placements):
-        return [placements] * jax.tree.structure(tree, is_leaf).num_leaves
+        return [placements] * len(jax.tree.leaves(tree, is_leaf))
     if type(placements) in (list, tuple) and type(tree) in (list, tuple):
         placements = type(tree)(placements)
+    prefix: Any
     forms, prefix = jax.tree.flatten(placements, is_form)
     try:
         subtrees = prefix.flatten_up_to(tree)

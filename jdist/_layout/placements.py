@@ -16,8 +16,9 @@ class Shard(Placement):
 
     Axes that share a dim cut it major to minor in mesh order. `order` gives another: 0 is the major axis.
 
-    >>> jdist.distribute(np.arange(10), mesh, {"tp": Shard(0)}).blocks()[:4]
-    [array([0, 1, 2], dtype=int32), array([3, 4, 5], dtype=int32), array([6, 7, 8], dtype=int32), array([9], dtype=int32)]
+    >>> x = jdist.distribute(np.arange(10), mesh, {"tp": Shard(0)})
+    >>> [block.tolist() for block in x.blocks()[:4]]
+    [[0, 1, 2], [3, 4, 5], [6, 7, 8], [9]]
     """
 
     dim: int

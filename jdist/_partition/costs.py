@@ -32,11 +32,12 @@ def state_in(layout: Layout, axis: str) -> int:
 
 
 class AxisCosts:
-    """The option that each node takes along `axis`. Sizes count the cuts that other axes have already made."""
+    """The option that each node takes along `axis`. Sizes count the cuts along the other axes."""
 
-    def __init__(self, graph: Graph, axis: str, earlier: dict[str, Proposal], strict: bool) -> None:
+    def __init__(self, graph: Graph, axis: str, earlier: dict[str, Proposal], guessed: dict[str, Proposal], strict: bool) -> None:
         self.axis, self.grid, self.k, self.strict = axis, graph.grid, graph.grid.size((axis,)), strict
         self.earlier = [(graph.grid.size((a,)), chosen) for a, chosen in earlier.items()]
+        self.others = self.earlier + [(graph.grid.size((a,)), chosen) for a, chosen in guessed.items()]
         self.chosen: Proposal = {}
         self.state: dict[Value, int] = {}
         self.demand: dict[Value, dict[int, int]] = {}
@@ -81,7 +82,7 @@ class AxisCosts:
             size = value.nbytes * value.scope.trips
             if value.producer:
                 index = value.producer.outs.index(value)
-                size /= math.prod(k for k, chosen in self.earlier if chosen[value.producer].outs[index] >= 0)
+                size /= math.prod(k for k, chosen in self.others if chosen[value.producer].outs[index] >= 0)
             self._size[value] = size
         return self._size[value]
 
@@ -96,7 +97,7 @@ class AxisCosts:
         assert node.rule
         rule, touched = node.rule, max([v.nbytes for v in node.ins + node.outs])
         cuts = [(k, chosen[node].factor) for k, chosen in self.earlier if chosen[node].factor is not None]
-        scale = node.scope.trips / math.prod(k for k, _ in cuts)
+        scale = node.scope.trips / math.prod(k for k, chosen in self.others if chosen[node].factor is not None)
         if node.name == "output":
             work = touched * _IDLE**2 * (option.ins[0] != WHOLE)
         else:

@@ -67,7 +67,7 @@ def _pullback(traced: Traced, active: Mask, meshes: Any, arrays: list[Array], ke
     if not any(used) or not any(active):
         return [None] * len(arrays)
     args, joint = [*arrays, *pick(cts, used)], None if kept is None else traced.joint(active)
-    # A zero in place of an unused result's cotangent could meet an infinite derivative, so that case is its own program.
+    # A zero in place of an unused result's cotangent could meet an infinite derivative, so that case is planned apart.
     if joint is None or used != traced.inexact:
         grads = call(traced.gradient(active, used), args, meshes)
     else:

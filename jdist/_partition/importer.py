@@ -113,7 +113,7 @@ class _Importer:
             if not isinstance(atom, Literal):
                 return env[atom]
             value = self.value(atom.aval, scope)
-            value.literal = np.asarray(atom.val, atom.aval.dtype)
+            value.literal = np.asarray(atom.val, value.dtype)
             return value
 
         for eqn in jaxpr.eqns:

@@ -25,17 +25,16 @@ Start = tuple[Node, Option]
 
 def propagate(graph: Graph, strict: bool) -> None:
     """Sets `needs` and `cuts` on every node, and `layout` on every value."""
-    chosen: dict[str, Proposal] = {}
-    for axis in graph.grid.active:
-        chosen[axis] = _AxisSearch(graph, axis, chosen, strict).run()
-    for axis in graph.grid.names:
-        if axis not in chosen:
-            chosen[axis] = _followed(graph, axis)
-    _combine(graph, {axis: chosen[axis] for axis in graph.grid.names})
+    grid, chosen = graph.grid, dict[str, Proposal]()
+    guessed = {axis: _followed(graph, axis) for axis in grid.names if axis not in grid.active[:1]}
+    for axis in grid.active:
+        guessed.pop(axis, None)
+        chosen[axis] = _AxisSearch(graph, AxisCosts(graph, axis, chosen, guessed, strict)).run()
+    _combine(graph, {axis: (chosen | guessed)[axis] for axis in grid.names})
 
 
 def _followed(graph: Graph, axis: str) -> Proposal:
-    """An axis of size 1 costs nothing. It follows its dims forward, so that results keep their placements."""
+    """Cuts follow their dims forward. That settles an axis of size 1, and stands in for one whose turn is to come."""
     states: dict[Value, int] = {}
     chosen: Proposal = {}
     for node in graph.nodes:
@@ -47,15 +46,16 @@ def _followed(graph: Graph, axis: str) -> Proposal:
             if min(o.outs, default=0) >= 0 and any(0 <= a == b for a, b in zip(held, o.ins, strict=True))
         )
         chosen[node] = next(fits, Option.whole(len(node.ins), len(node.outs)))
-        outs = [state_in(value.layout, axis) for value in node.outs] if node.fixed else chosen[node].outs
-        states.update(zip(node.outs, outs, strict=True))
+        if node.fixed:
+            chosen[node] = chosen[node]._replace(outs=tuple(state_in(value.layout, axis) for value in node.outs))
+        states.update(zip(node.outs, chosen[node].outs, strict=True))
     return chosen
 
 
 class _AxisSearch:
-    def __init__(self, graph: Graph, axis: str, earlier: dict[str, Proposal], strict: bool) -> None:
-        self.graph, self.axis = graph, axis
-        self.costs = AxisCosts(graph, axis, earlier, strict)
+    def __init__(self, graph: Graph, costs: AxisCosts) -> None:
+        axis = costs.axis
+        self.graph, self.axis, self.costs = graph, axis, costs
         self.may_cut: set[Node] = set()
         self.may_owe: set[Node] = set()
         for node in graph.nodes:

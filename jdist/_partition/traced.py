@@ -10,7 +10,7 @@ import numpy as np
 from cachetools import LRUCache
 from jax import Array
 
-from jdist._compat import opened
+from jdist._compat import jax_settings, opened
 from jdist._layout.grid import Grid
 from jdist._layout.hosts import scatter
 from jdist._layout.layout import Layout
@@ -27,6 +27,7 @@ from jdist._reshard.blocks import resize
 
 # Programs by their structure, so that a function that is written anew for each call is not compiled anew.
 _programs: LRUCache[Any, Program] = LRUCache(256)
+_phases = functools.lru_cache(maxsize=256)(Phases)
 
 Mask = tuple[bool, ...]
 
@@ -38,7 +39,7 @@ class Traced:
         self.closed, self.grid = closed, Grid.of(settings.mesh)
         graph, self.consts = import_jaxpr(closed, self.grid)
         self.settings = settings._replace(inputs=(*settings.inputs, *(_spec_of(c, settings) for c in self.consts)))
-        key = fingerprint(graph), self.settings, registrations(), jax.config.jax_threefry_partitionable
+        key = fingerprint(graph), self.settings, registrations(), jax_settings()
         self.program = (_programs.get(key) if shared else None) or Program(graph, self.settings)
         _programs[key] = self.program
         self._derived: dict[Any, Any] = {}
@@ -114,10 +115,8 @@ class Traced:
                 both = self._with_gradient(active, self.inexact, results=True)
             except (ValueError, TypeError, NotImplementedError):
                 return None
-            if not hasattr(both.program, "phases"):
-                late = range(len(active), len(active) + sum(self.inexact))
-                both.program.phases = Phases(both.program, len(self.inexact), late)  # type: ignore[attr-defined]
-            return both, both.program.phases  # type: ignore[attr-defined]
+            late = range(len(active), len(active) + sum(self.inexact))
+            return both, _phases(both.program, len(self.inexact), late)
 
         return self._once(active, make)
 

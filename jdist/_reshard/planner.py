@@ -137,7 +137,7 @@ class _Search:
         sizes = tuple(self.shape[d] if shifted[d] else n for d, n in enumerate(before))
         have, want = (layout.boxes(sizes, self.grid, over, b) for b in (before, after))
         shift = exchange(have, want, over, after, most_rounds=self.most_collectives)
-        return shift and (shift, scatter)
+        return (shift, scatter) if shift else None
 
     def endings(self, src: Dims, dst: Dims, owed: Axes, op: str, dtype: Any) -> Iterator[Steps]:
         """Ways to reach `dst`, Partial along `owed`. An axis that cuts `src` becomes Partial without a move."""
@@ -197,7 +197,7 @@ class _Search:
             return None
         sizes = tuple(b if skip else n for n, b, skip in zip(self.shape, self.block(src), same, strict=True))
         have, want = (Layout(dims).only(over).boxes(sizes, self.grid, over) for dims in (src, dst))
-        groups = self.grid.index(within, over)
+        groups = self.grid.positions(within, over)
         return exchange(have, want, over, self.block(dst), most_rounds=self.most_collectives, groups=groups, fill=fill)
 
     def _stopovers(self, src: Dims, dst: Dims) -> list[Dims]:

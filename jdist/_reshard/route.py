@@ -6,6 +6,7 @@ The devices that hold a cell swap tiles by an all-to-all, a permute takes the re
 them, and replicas of the target, which each fetched a share, gather.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -48,9 +49,8 @@ class _Nesting:
 
     def _shift(self, x: Array, by: int, grid: Grid) -> Array:
         over = grid.ordered(self.axes)
-        device = np.argsort(grid.index(self.axes, over)).tolist()
-        pairs = zip(device[:-1], device[1:], strict=True) if by > 0 else zip(device[1:], device[:-1], strict=True)
-        return wire.permute(x, over, list(pairs))
+        device = np.argsort(grid.positions(self.axes, over)).tolist()
+        return wire.permute(x, over, list(itertools.pairwise(device[::by])))
 
     def to_slots(self, x: Array, dim: int, grid: Grid) -> Array:
         """From a coarse block to its fine blocks, end to end."""
@@ -89,7 +89,7 @@ def route(shape: Shape, src: Dims, dst: Dims, grid: Grid) -> Step:
         """Each device's cell, the place of its block in that cell, and the axes along which it has replicas."""
         cell = place = np.zeros(devices, int)
         for cut, ratio, nesting in zip(dims, ratios, nestings, strict=True):
-            index = nesting.slot[grid.index(cut, axes)] if ratio > 1 else grid.index(cut, axes)
+            index = nesting.slot[grid.positions(cut, axes)] if ratio > 1 else grid.positions(cut, axes)
             cell, place = cell * grid.size(nesting.axes) + index // ratio, place * ratio + index % ratio
         return cell, place, tuple(a for a in axes if a not in flat(dims))
 
@@ -102,8 +102,8 @@ def route(shape: Shape, src: Dims, dst: Dims, grid: Grid) -> Step:
     # Each device first gets the share that `client` wants: its own, if it holds that cell.
     client, away = np.arange(devices), np.flatnonzero(src_cell != dst_cell)
     client[away[np.argsort(src_cell[away], kind="stable")]] = away[np.argsort(dst_cell[away], kind="stable")]
-    groups = np.lexsort((src_place, grid.index(src_copies, axes), src_cell)).reshape(-1, senders)
-    rows = (dst_place * shares + grid.index(sharing, axes))[client][groups]
+    groups = np.lexsort((src_place, grid.positions(src_copies, axes), src_cell)).reshape(-1, senders)
+    rows = (dst_place * shares + grid.positions(sharing, axes))[client][groups]
     group_of = np.argsort(groups.ravel()) // senders
     tile = tuple(nesting.fine for nesting in nestings)
     share = ceil_div(math.prod(tile), shares)

@@ -35,7 +35,7 @@ def _orbax() -> Any:
         import orbax.checkpoint
     except ImportError as error:
         raise ImportError(
-            "jdist.save and jdist.load need Orbax. Install jdist with its `checkpoint` extra, or install orbax-checkpoint."
+            "jdist.save and jdist.load need Orbax. Install the `checkpoint` extra of jdist, or orbax-checkpoint."
         ) from error
     return orbax.checkpoint
 
@@ -45,7 +45,7 @@ def _manager(path: Any, **options: Any) -> Iterator[Any]:
     ocp, path = _orbax(), os.fspath(path)
     path = path if "://" in path else os.path.abspath(os.path.expanduser(path))
     settings = ocp.CheckpointManagerOptions(enable_async_checkpointing=False, **options)
-    with jax.set_mesh(None), ocp.CheckpointManager(path, options=settings) as manager:  # type: ignore[arg-type]
+    with jax.set_mesh(None), ocp.CheckpointManager(path, options=settings) as manager:
         yield manager
 
 
@@ -74,7 +74,7 @@ def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) ->
     >>> jdist.load(folder / "run", {"x": jdist.redistribute(x, {"dp": Shard(0)})})
     {'x': DTensor(f32[10@dp] on (dp=2, tp=4))}
     """
-    ocp, entries, arrays = _orbax(), {}, {}
+    ocp, entries, arrays = _orbax(), {}, dict[str, Any]()
     for where, x in leaves_with_names(tree, "tree")[0]:
         entries[where] = _entry(x)
         if not entries[where] and not callable(x):
@@ -114,7 +114,7 @@ def _index(manager: Any, path: Any) -> dict[str, Any]:
     index = manager.restore(last, args=ocp.args.Composite(index=ocp.args.JsonRestore()))["index"]
     if index["version"] > FORMAT_VERSION:
         raise ValueError(
-            f"{path}: it has format version {index['version']}, and this jdist reads up to {FORMAT_VERSION}. Upgrade jdist."
+            f"{path}: it has format version {index['version']}, past this jdist's {FORMAT_VERSION}. Upgrade jdist."
         )
     return index["leaves"]
 

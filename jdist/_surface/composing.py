@@ -66,7 +66,7 @@ def on_every_process(mesh: Mesh) -> Mesh:
 
 def _from_blocks(x: Stored, where: str, check: bool) -> Any:
     layout, grid = x._layout, Grid.of(x.mesh)
-    term_of, part_of = grid.index(layout.partial, grid.names), grid.index(layout.axes, grid.names)
+    term_of, part_of = grid.positions(layout.partial, grid.names), grid.positions(layout.axes, grid.names)
     first: dict[int, tuple[int, np.ndarray]] = {}
     terms = None
     for index, box, block in host_blocks(x._on_devices(where), x.shape, layout):

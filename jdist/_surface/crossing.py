@@ -39,7 +39,7 @@ def to_local(x: Any, placements: Placements = None, *, grad_placements: Placemen
     array([ 9, -1, -1], dtype=int32)
     """
     trace = tracing.current()
-    one = functools.partial(_to_block, trace) if trace else _to_local
+    one: Any = functools.partial(_to_block, trace) if trace else _to_local
     return map_placed(lambda x, *rest: one(x, *rest, fill) if is_array(x) else x, x, placements, grad_placements)
 
 
@@ -130,7 +130,8 @@ def _global_shape(block: Shape, layout: Layout, grid: Grid, given: Any, where: s
     if len(shape) != len(block) or layout.block(shape, grid) != block:
         raise ValueError(
             f"{where}: blocks of shape {block} do not fit an array of shape {shape} with these placements. They tile "
-            f"{tiled}, and an uneven dim of size n over k devices has blocks of ceil(n / k). Mend shape, or leave it out."
+            f"{tiled}, and an uneven dim of size n over k devices has blocks of ceil(n / k). "
+            "Mend shape, or leave it out."
         )
     return shape
 
@@ -147,7 +148,7 @@ def _from_block(trace: Tracing, block: Any, where: str, form: Any, given: Any) -
     layout = trace.parse(form, block.shape, block.dtype, where)
     shape = _global_shape(block.shape, layout, trace.grid, given, where)
     whole, its = trace.wholes.get(block) or (None, None)
-    if its == layout and whole.shape == shape:
+    if whole is not None and its == layout and whole.shape == shape:
         return trace.placed(place(whole, layout, "result"), layout)
     whole = from_block(block, Crossing(shape, layout, trace.grid, trace.grid.names), _false_replicate(where))
     return trace.placed(whole, layout)

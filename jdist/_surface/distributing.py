@@ -102,14 +102,15 @@ def _like(x: Any, ref: Any, mesh: Mesh | None, where: str) -> Any:
     x, tensor = compose(x), as_dtensor(ref, where)
     x = x if is_key(ref.dtype) else np.asarray(x).astype(ref.dtype)
     if tensor is None and isinstance(ref, jax.Array):
-        return jax.device_put(x, ref.format)
+        return jax.device_put(x, ref.sharding)
     own = None if tensor is None else tensor.mesh
     target = own if isinstance(own, Mesh) else mesh
     if target is None:
         raise ValueError(f"{where} has no devices, so distribute_as cannot tell where the data goes. Give it mesh=.")
     if own is not None and Grid.of(own) != Grid.of(target):
         raise ValueError(
-            f"{where} is laid out for the mesh {Grid.of(own)}, but mesh= is {describe_mesh(target)}. Give one of that shape."
+            f"{where} is laid out for the mesh {Grid.of(own)}, but mesh= is {describe_mesh(target)}. "
+            "Give one of that shape."
         )
     if tensor is None:
         return distribute(x, target, {})

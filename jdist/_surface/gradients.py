@@ -70,14 +70,14 @@ def _differentiated(fn: Callable[..., Any], argnums: Any, has_aux: bool, grad_pl
         forms = forms_for(grad_placements, chosen, "grad_placements")
 
         def of_leaves(moving: list[Any]) -> Any:
-            values, new_args = treedef.unflatten(moving), list(args)
+            values, new_args = jax.tree.unflatten(treedef, moving), list(args)
             for n, value in zip(numbers, [values] if single else values, strict=True):
                 new_args[n] = value
             return inside(fn(*new_args, **kwargs), trace)
 
         value, grads = jax.value_and_grad(of_leaves, has_aux=has_aux)(leaves)
         names = [name for n in numbers for name in _names_of(fn, args, n % len(args))]
-        return value, treedef.unflatten(map(lambda *a: _placed(trace, *a), grads, leaves, forms, names))
+        return value, jax.tree.unflatten(treedef, map(lambda *a: _placed(trace, *a), grads, leaves, forms, names))
 
     return both
 

@@ -34,7 +34,7 @@ def restored(x: Stored, mesh: AnyMesh, spec: Spec, shape: Any, held: dict[Any, A
     size = spec.known.block(shape, grid) + (1,) * len(spec.stacked)
 
     def block_at(device: Any) -> Any:
-        with jax.set_mesh(None):  # type: ignore[arg-type]
+        with jax.set_mesh(None):
             block = held[device] if device in held else jax.device_put(full(size, 0, x.dtype), device)
             return block if block.shape == size else block.reshape(size)
 

@@ -140,7 +140,7 @@ def is_local(x: Any) -> bool:
 
 def _on_blocks(fn: Callable[..., Any]) -> Spmdized:
     def run(sealed: _Sealed) -> Any:
-        trace, outs = tracing.current(), []
+        trace, outs = tracing.current(), list[Any]()
         assert trace
 
         def arrays() -> list[Any]:

@@ -6,6 +6,7 @@ from html import escape
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 
 from jdist._layout.grid import Grid
 from jdist._surface.trees import as_dtensor
@@ -29,7 +30,7 @@ class Picture:
     def __init__(self, x: Any) -> None:
         self._grid, self._layout, self._shape = Grid.of(x.mesh), x._layout, x.shape
         self._title = f"{self._layout.describe(x.shape, x.dtype)} on {self._grid}"
-        self._ids = np.ravel(x.mesh.device_ids) if hasattr(x.mesh, "device_ids") and not x.mesh.empty else None
+        self._ids = np.ravel(x.mesh.device_ids) if isinstance(x.mesh, Mesh) else None
         cut = [d for d, axes in enumerate(self._layout.dims) if axes]
         # The last cut dim runs across, unless it is the first dim of a matrix. The other cut dims run down.
         self._across = cut[-1:] if cut and (cut[-1] > 0 or len(x.shape) == 1) else []
@@ -38,9 +39,12 @@ class Picture:
     def _cells(self, most_columns: int) -> list[list[_Cell]]:
         grid, layout = self._grid, self._layout
         axes = [tuple(a for d in dims for a in layout.dims[d]) for dims in (self._down, self._across)]
-        row_of, column_of = (grid.index(a, grid.names) for a in axes)
+        row_of, column_of = (grid.positions(a, grid.names) for a in axes)
         boxes, block = layout.boxes(self._shape, grid), layout.block(self._shape, grid)
-        ids, term_of = np.arange(len(boxes)) if self._ids is None else self._ids, grid.index(layout.partial, grid.names)
+        ids, term_of = (
+            np.arange(len(boxes)) if self._ids is None else self._ids,
+            grid.positions(layout.partial, grid.names),
+        )
 
         def cell(row: int | None, column: int | None) -> _Cell:
             if row is None or column is None:

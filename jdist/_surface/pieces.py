@@ -41,7 +41,7 @@ def from_blocks(blocks: Sequence[Any], mesh: Mesh, placements: Placements, *, sh
     for i, block in enumerate(blocks):
         if block.ndim != first.ndim or (block.size and jax.dtypes.canonicalize_dtype(block.dtype) != dtype):
             raise ValueError(
-                f"blocks[{i}]: it is {block.dtype}{list(block.shape)}, but another is {first.dtype}{list(first.shape)}. "
+                f"blocks[{i}]: it is {block.dtype}{list(block.shape)}, but one is {first.dtype}{list(first.shape)}. "
                 "Give all blocks the same dtype and number of dims."
             )
     layout, by_index = parse(placements, first.shape, dtype, grid, "blocks"), dict(zip(mine, blocks, strict=True))
@@ -50,7 +50,7 @@ def from_blocks(blocks: Sequence[Any], mesh: Mesh, placements: Placements, *, sh
         raise ValueError(
             f"shape: {shape} has {len(shape)} dims, but the blocks have {first.ndim}. Give the global shape."
         )
-    part_of, seen = grid.index(layout.axes, grid.names), dict[int, int]()
+    part_of, seen = grid.positions(layout.axes, grid.names), dict[int, int]()
     for i, (index, _, box) in enumerate(local_boxes(shape, mesh, layout)):
         wanted, other = tuple(edge.stop - edge.start for edge in box), seen.setdefault(part_of[index], i)
         if blocks[i].shape != wanted:
@@ -130,7 +130,7 @@ def _inferred(shapes: dict[int, Shape], mesh: Mesh, layout: Layout) -> Shape:
     table = np.zeros((mesh.devices.size, len(layout.dims)), np.int32)
     table[list(shapes)] = list(shapes.values())
     table = _from_all_processes(table, mesh).max(0) if table.size else table
-    firsts = [np.unique(grid.index(axes, grid.names), return_index=True)[1] for axes in layout.dims]
+    firsts = [np.unique(grid.positions(axes, grid.names), return_index=True)[1] for axes in layout.dims]
     return tuple(int(table[first, d].sum()) for d, first in enumerate(firsts))
 
 
@@ -141,6 +141,6 @@ def _shape_of_slabs(slab: Shape, mesh: Mesh, layout: Layout) -> Shape:
     owners = np.array([device.process_index for device in mesh.devices.flat])
     shape = []
     for d, axes in enumerate(layout.dims):
-        index = grid.index(axes, grid.names)
+        index = grid.positions(axes, grid.names)
         shape.append(sum({frozenset(index[owners == p].tolist()): int(sizes[p, d]) for p in set(owners)}.values()))
     return tuple(shape)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from cachetools import LRUCache
 
+from jdist._compat import jax_settings
 from jdist._layout.grid import AnyMesh, Grid
 from jdist._layout.meshes import home_in, same_mesh
 from jdist._layout.parse import Placements
@@ -35,7 +36,7 @@ class Spmdized:
         self._named = fn if named is None else named
         self._staged: LRUCache[Any, Staged] = LRUCache(_SIGNATURES)
         # An attribute of a callable module must not hide one of these.
-        functools.update_wrapper(self, self._named, updated=())  # type: ignore[arg-type]
+        functools.update_wrapper(self, self._named, updated=())
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
@@ -66,9 +67,8 @@ class Spmdized:
             trace.depth -= 1
 
     def _lookup(self, treedef: Any, leaves: list[Any]) -> Staged:
-        config, floats = jax.config, self._options.floats
-        settings = config.jax_enable_x64, config.jax_default_matmul_precision, config.jax_threefry_partitionable
-        key = treedef, tuple([signature(x, floats) for x in leaves]), settings, registrations(), ambient_mesh()
+        floats = self._options.floats
+        key = treedef, tuple([signature(x, floats) for x in leaves]), jax_settings(), registrations(), ambient_mesh()
         try:
             return self._staged[key]
         except KeyError:
@@ -108,7 +108,7 @@ def inside(tree: Any, trace: Tracing, blocks: bool = True) -> Any:
     leaves, treedef = jax.tree.flatten(tree, is_leaf)
     if not any(is_leaf(x) or isinstance(x, Number) for x in leaves):
         return tree
-    return treedef.unflatten(map(convert, leaves))
+    return jax.tree.unflatten(treedef, map(convert, leaves))
 
 
 def _declare(trace: Tracing, x: Any, where: str, form: Any) -> Any:

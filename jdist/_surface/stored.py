@@ -80,10 +80,11 @@ class Stored:
         storage, trace = self._storage, tracing.current()
         if trace:
             trace.saw_dtensor = True
-        if isinstance(storage, jax.Array) and not is_traced(storage) and isinstance(storage.sharding, NamedSharding):
-            if self._form.mesh.explicit_axes or storage.sharding.mesh.explicit_axes:
-                return retyped(storage, storage_mesh(self._host_mesh), storage.sharding.spec)
-        return storage
+        if is_traced(storage) or not isinstance(storage, jax.Array) or not isinstance(storage.sharding, NamedSharding):
+            return storage
+        if not (self._form.mesh.explicit_axes or storage.sharding.mesh.explicit_axes):
+            return storage
+        return retyped(storage, storage_mesh(self._host_mesh), storage.sharding.spec)
 
     def _checked(self, where: str = "DTensor") -> tuple[Shape, Spec]:
         stored = getattr(self._storage, "shape", None)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import Mesh
 
 from jdist._layout.grid import AnyMesh, Grid, Shape
 from jdist._layout.layout import Layout
@@ -97,7 +98,7 @@ def _resized(x: Any, dim: int, size: int, layout: Layout) -> Any:
 def _gathered_slices(x: Any, how: Static) -> Any:
     """Some slices of a dim, end to end, then trimmed or padded to a size."""
     dim, spans, size, layout = how.value
-    joined = lax.concatenate([lax.slice_in_dim(x, *span, axis=dim) for span in spans], dim)
+    joined = lax.concatenate([lax.slice_in_dim(x, start, stop, axis=dim) for start, stop in spans], dim)
     return place(resize_dim(joined, dim, size), layout, "result")
 
 
@@ -173,7 +174,7 @@ def _axis_of(parts: list[Any], mesh: AnyMesh, axis: str | None) -> str:
             continue
         if tensor is not None and axis is None:
             axis = next((a for a in grid.names if a not in tensor.mesh.axis_names), None)
-        if tensor is None or (home_in(mesh, tensor.mesh) != ((axis, i),) and hasattr(tensor.mesh, "device_ids")):
+        if tensor is None or (home_in(mesh, tensor.mesh) != ((axis, i),) and isinstance(tensor.mesh, Mesh)):
             at = "no mesh" if tensor is None else describe_mesh(tensor.mesh)
             raise ValueError(
                 f"parts[{i}]: the parts do not tile the mesh {describe_mesh(mesh)}: this one is on {at}. Put part i "
@@ -204,6 +205,7 @@ def _check_fit(parts: list[Any], dim: int | None) -> None:
     for i, part in enumerate(parts):
         if rest(part) != rest(parts[0]):
             raise ValueError(
-                f"parts[{i}]: it is {part.dtype}{list(part.shape)}, but parts[0] is {parts[0].dtype}{list(parts[0].shape)}. "
+                f"parts[{i}]: it is {part.dtype}{list(part.shape)}, but parts[0] is "
+                f"{parts[0].dtype}{list(parts[0].shape)}. "
                 "Give all parts one dtype, and one shape but for the dim that the axis shards."
             )

@@ -72,13 +72,15 @@ def _gather(op: Op) -> Rule:
 
     def lower(site: Site) -> list[Array]:
         block = site.operands[0]
-        changed = {"slice_sizes": tuple(block.shape[d] if d in full else n for d, n in enumerate(sizes))}
+        changed: dict[str, Any] = {
+            "slice_sizes": tuple(block.shape[d] if d in full else n for d, n in enumerate(sizes))
+        }
         if site.cuts:
             changed |= {
                 "indices_are_sorted": False,
                 "unique_indices": False,
                 "mode": _Mode.FILL_OR_DROP if fills else _Mode.CLIP,
-            }  # type: ignore[dict-item]
+            }
         if not any(site.axes(d) for d in looked_up):
             return site.bind(**changed)
         local, mine = _localized(site, x, numbers.start_index_map, sizes, clips=not fills)

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.random import threefry2x32_p
 
+from jdist._compat import jax_settings
 from jdist._partition.rules.elementwise import leading_dims, pointwise
 from jdist._partition.rules.registry import rule
 from jdist._partition.rules.rule import Op, Rule, Site, dims_but
@@ -33,7 +34,7 @@ def _each_key(op: Op) -> Rule:
 def _bits(op: Op) -> Rule:
     (key,), (out,), shape = op.ins, op.outs, op.params["shape"]
     # Only partitionable threefry is a function of each element's own index, which must fit in one word here.
-    by_index = jax.config.jax_threefry_partitionable and math.prod(shape) <= 2**32 and len(op.outs) == 1
+    by_index = jax_settings().partitionable and math.prod(shape) <= 2**32 and len(op.outs) == 1
     if not (_is_threefry(op) and by_index and op.params.get("num_streams", 1) == 1):
         return leading_dims(op, key.ndim if _is_threefry(op) else 0)
 

@@ -1,7 +1,7 @@
 """A rule: which dims of an op's operands and results can be cut together, and where it is linear."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -12,7 +12,7 @@ from jdist._layout.grid import Axes, Grid, Shape
 # Along one axis a value is cut in a dim, given by its number, or is one of these.
 WHOLE, OWED, OWED_OTHER = -1, -2, -3
 
-Factor = Hashable
+Factor = Any  # A name: any hashable value.
 Factors = tuple[Factor | None, ...]  # One for each dim. None marks a dim that must be whole.
 
 

@@ -95,11 +95,11 @@ def _reshape(op: Op) -> Rule:
 
     def lower(site: Site) -> list[Array]:
         block = lax.transpose(site.operands[0], order)
-        recut = [(g, w) for g, axes in site.cuts.items() for _, w in fetches(g, site.grid.size(axes))]  # type: ignore[arg-type]
+        recut = [(g, w) for g, axes in site.cuts.items() for _, w in fetches(g, site.grid.size(axes))]
         if recut:
             block = block.reshape([math.prod(block.shape[d] for d in dims) for dims, _ in groups])
         for group, window in recut:
-            block = windows.fetch(block, group, window, site.axes(group), site.grid)  # type: ignore[arg-type]
+            block = windows.fetch(block, group, window, site.axes(group), site.grid)
         return [lax.reshape(block, site.shapes[0])]
 
     majors = (

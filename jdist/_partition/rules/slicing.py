@@ -25,7 +25,7 @@ def _fetch_all(site: Site, fetches: Any, fill: Any = None) -> Array:
     x = site.operands[0]
     for dim, axes in site.cuts.items():
         for _, window in fetches(dim, site.grid.size(axes)):
-            x = windows.fetch(x, dim, window, axes, site.grid, fill)  # type: ignore[arg-type]
+            x = windows.fetch(x, dim, window, axes, site.grid, fill)
     return x
 
 

@@ -51,7 +51,7 @@ def _convolution(op: Op) -> Rule:
         block = site.operands[0]
         for s, axes in site.cuts.items():
             for _, window in fetches(s, site.grid.size(axes)):
-                block = windows.fetch(block, x_dims[2 + s], window, axes, site.grid)  # type: ignore[operator]
+                block = windows.fetch(block, x_dims[2 + s], window, axes, site.grid)
         changed = _without_padding(site, "lhs_dilation")
         if grouping:
             changed[grouping] = params[grouping] // site.grid.size(site.axes("group"))

@@ -49,16 +49,14 @@ class Window(NamedTuple):
         starts = -(-begin // dilation)
         stops = np.where(results > 0, (begin + (results - 1) * stride + extent - 1) // dilation + 1, starts)
         span, phases = (block - 1) * stride + extent, starts * dilation - begin
-        columns = (tuple(column.tolist()) for column in (starts, stops))
-        return Window(
-            size, ceil_div(size, k), *columns, ceil_div(span, dilation), dilation, tuple(phases.tolist()), span
-        )  # type: ignore[call-arg, arg-type]
+        begins, ends, lags = (tuple(column.tolist()) for column in (starts, stops, phases))
+        return Window(size, ceil_div(size, k), begins, ends, ceil_div(span, dilation), dilation, lags, span)
 
 
 @functools.lru_cache(maxsize=1024)
 def _exchange(window: Window, shape: Shape, dim: int, axes: Axes, grid: Grid, most_rounds: float) -> Step | None:
     over = grid.ordered(axes)
-    index = grid.index(axes, over)
+    index = grid.positions(axes, over)
     have = np.zeros((len(index), len(shape), 2), np.int64)
     have[..., 1] = shape
     want = have.copy()
