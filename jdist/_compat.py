@@ -7,6 +7,9 @@ import jax
 
 _OLD = jax.__version_info__ < (0, 11)
 
+# XLA merges a dynamic slice of a dynamic slice wrongly if either start is out of range. Blocks are such slices.
+MERGES_SLICES_UNCLAMPED = _OLD
+
 
 def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""

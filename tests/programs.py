@@ -321,6 +321,10 @@ def whims(seed):
     )
 
 
+class NoOracleError(Exception):
+    """JAX itself fails on this program, on one device."""
+
+
 def check_program(seed):
     rng = np.random.default_rng([seed, 1])
     mesh = random_mesh(rng)
@@ -338,7 +342,10 @@ def check_program(seed):
     def both(args, place=True):
         return jax.grad(loss, has_aux=True)([args[i] for i in floats], args, place)
 
-    expected = jax.jit(both, static_argnums=1)(args, False)
+    try:
+        expected = jax.device_get(jax.jit(both, static_argnums=1)(args, False))
+    except (TypeError, jax.errors.JaxRuntimeError) as error:
+        raise NoOracleError from error
     with whims(seed) if seed % 2 else contextlib.nullcontext():
         actual = jdist.spmdize(both)(placed)
     scale = max(1, *(float(np.abs(x).max(initial=0)) for x in jax.tree.leaves(expected)))
@@ -351,6 +358,8 @@ if __name__ == "__main__":
     for seed in range(int(sys.argv[1]), int(sys.argv[2])):
         try:
             check_program(seed)
+        except NoOracleError:
+            print(f"seed {seed}: JAX fails on one device", flush=True)
         except Exception:
             failed.append(seed)
             print(f"seed {seed}:", traceback.format_exc(limit=-3)[-1200:], flush=True)

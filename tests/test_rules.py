@@ -165,3 +165,16 @@ def test_an_op_with_no_rule_is_gathered_until_it_gets_one(mesh):
     jdist.register_rule(mix_p, "m k, k n -> m n")
     with pytest.raises(ValueError, match=r"'m k' does not fit the shape \(3, 2, 35\)"):
         spmd(x, w)
+
+
+@pytest.mark.parametrize("start", [-1, 3, 7, 11])
+def test_one_index_out_of_range_beside_a_slice(start):
+    """Some versions of XLA merge the user's dynamic slice with the one that cuts a block, and lose the clamping."""
+
+    def fn(x, i):
+        cut = jdist.annotate(x, [S0])
+        results = lax.dynamic_slice(x, (i,), (4,)), x[i[None]], cut.at[i].add(1.0), cut.at[i].set(9.0, mode="clip")
+        return jdist.annotate((*results, lax.dynamic_update_slice(cut, x[:2], (i,))), [S0])
+
+    x, i = jnp.asarray(normal(9)), jnp.int32(start)
+    check(jdist.spmdize(fn, mesh=make_mesh(x=3))(x, i), fn(x, i))

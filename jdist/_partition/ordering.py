@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jdist._partition.graph import Value
@@ -14,10 +13,8 @@ def after(anchor: Array, arrays: Sequence[Array], on_cpu: bool) -> list[Array]:
     """`arrays`, which cannot be used until `anchor` has been computed."""
     if not on_cpu:
         return lax.optimization_barrier((anchor, list(arrays)))[1]
-    # XLA drops barriers on CPU before it schedules, so the order has to be a dependence that it cannot see through.
-    sample = jnp.real(anchor[(0,) * anchor.ndim]).astype(np.float32)
-    always = lax.population_count(lax.bitcast_convert_type(sample, np.uint32)) <= 32
-    return [blocks.select(always, x, 0) if jnp.issubdtype(x.dtype, jnp.inexact) else x for x in arrays]
+    # XLA drops barriers on CPU before it schedules.
+    return [blocks.opaque(x, anchor) if jnp.issubdtype(x.dtype, jnp.inexact) else x for x in arrays]
 
 
 def can_anchor(value: Value) -> bool:

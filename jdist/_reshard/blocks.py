@@ -45,6 +45,12 @@ def select(keep: Array, x: Array, other: Any) -> Array:
     return lax.select(jnp.broadcast_to(keep, x.shape) if keep.ndim else keep, x, other)
 
 
+def opaque(x: Array, anchor: Array) -> Array:
+    """`x`, by way of a dependence on `anchor` that XLA can neither see through nor drop."""
+    sample = jnp.real(anchor[(0,) * anchor.ndim]).astype(np.float32)
+    return select(lax.population_count(lax.bitcast_convert_type(sample, np.uint32)) <= 32, x, 0)
+
+
 def along(vector: Array, dim: int, ndim: int) -> Array:
     """`vector`, shaped to broadcast along `dim`."""
     return vector.reshape([-1 if d == dim else 1 for d in range(ndim)])

@@ -6,6 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jdist._compat import MERGES_SLICES_UNCLAMPED
+from jdist._layout.grid import Shape
 from jdist._partition.rules.registry import rule
 from jdist._partition.rules.rule import Op, Rule, Site, same_dims
 from jdist._reshard import blocks
@@ -59,6 +61,12 @@ def _localized(site: Site, x: Any, dims: Any, sizes: Any, clips: bool) -> tuple[
     return jnp.stack(columns, -1), mine
 
 
+def _becomes_a_slice(site: Site) -> bool:
+    """Whether XLA would turn this gather or scatter into a dynamic slice that it may then get wrong."""
+    indices = site.operands[1]
+    return MERGES_SLICES_UNCLAMPED and indices.size == indices.shape[-1] > 0
+
+
 @rule("gather")
 def _gather(op: Op) -> Rule:
     (x, indices), (out,), numbers, sizes = op.ins, op.outs, op.params["dimension_numbers"], op.params["slice_sizes"]
@@ -81,7 +89,7 @@ def _gather(op: Op) -> Rule:
                 "unique_indices": False,
                 "mode": _Mode.FILL_OR_DROP if fills else _Mode.CLIP,
             }
-        if not any(site.axes(d) for d in looked_up):
+        if not any(site.axes(d) for d in looked_up) and not _becomes_a_slice(site):
             return site.bind(**changed)
         local, mine = _localized(site, x, numbers.start_index_map, sizes, clips=not fills)
         (rows,) = site.bind(block, local, **changed)
@@ -113,6 +121,8 @@ def _scatter(op: Op) -> Rule:
     operand = tuple(d if d in (*full, *indexed, *numbers.operand_batching_dims) else None for d in range(x.ndim))
 
     def lower(site: Site) -> list[Array]:
+        if _becomes_a_slice(site):
+            site.operands[0] = blocks.opaque(site.operands[0], site.operands[1])
         if not site.cuts:
             return site.bind()
         block, local, update = site.operands
@@ -132,9 +142,13 @@ def _clamped(start: Array, size: int, extent: int) -> Array:
     return jnp.clip(_signed(start), 0, size - extent).astype(np.int32)
 
 
+def _in_range(starts: list[Array], shape: Shape, sizes: Shape) -> list[Array]:
+    return list(map(_clamped, starts, shape, sizes)) if MERGES_SLICES_UNCLAMPED else starts
+
+
 def _take(x: Array, dim: int, at: Array) -> tuple[Array, Array]:
     """The positions `at` of `dim`, and a mask of those that exist."""
-    return jnp.take(x, at, dim, mode="clip"), blocks.along((at >= 0) & (at < x.shape[dim]), dim, x.ndim)
+    return jnp.take(x, jnp.clip(at, 0, x.shape[dim] - 1), dim, mode="clip"), blocks.along((at >= 0) & (at < x.shape[dim]), dim, x.ndim)
 
 
 @rule("dynamic_slice")
@@ -148,7 +162,7 @@ def _dynamic_slice(op: Op) -> Rule:
             first = _clamped(starts[d], x.shape[d], sizes[d]) - blocks.position(axes) * block.shape[d]
             rows, mine = _take(block, d, first + blocks.indices(sizes[d], ()))
             block = blocks.select(mine, rows, 0)
-        return site.bind(block, *starts, slice_sizes=site.shapes[0])
+        return site.bind(block, *_in_range(starts, block.shape, site.shapes[0]), slice_sizes=site.shapes[0])
 
     operands = (same_dims(x) if reduce else result, *[()] * x.ndim)
     return Rule(operands, (result,), ((0,),), reduce, lower=lower, masks=False)
@@ -166,6 +180,7 @@ def _dynamic_update(op: Op) -> Rule:
             at = blocks.indices(block.shape[d], axes) - _clamped(starts[d], x.shape[d], update.shape[d])
             piece, inside = _take(piece, d, at)
             written = inside if written is None else written & inside
+        starts = _in_range(starts, block.shape, piece.shape)
         if written is not None:
             piece = blocks.select(
                 written, piece, lax.dynamic_slice(block, starts, piece.shape, allow_negative_indices=False)
