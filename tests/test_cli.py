@@ -28,9 +28,15 @@ def plan(capsys, flag, value):
 @pytest.mark.parametrize(
     ("flag", "value"),
     [
-        *(("--mesh", text) for text in ["2X4", "2,4", "2 4", "2 x 4", "2×4", "'(2, 4)'", "x=2,y=4", "'x = 2, y: 4'", "'2*4'"]),
+        *(
+            ("--mesh", text)
+            for text in ["2X4", "2,4", "2 4", "2 x 4", "2×4", "'(2, 4)'", "x=2,y=4", "'x = 2, y: 4'", "'2*4'"]
+        ),
         *(("--shape", text) for text in ["64x32", "64, 32", "'[64, 32]'", "'(64, 32,)'"]),
-        *(("--from", text) for text in ["s0,s1", "S0 S1", "'Shard(0), Shard(-1)'", "'[Shard(dim=0), S(1)]'", "y=S1,x=S0"]),
+        *(
+            ("--from", text)
+            for text in ["s0,s1", "S0 S1", "'Shard(0), Shard(-1)'", "'[Shard(dim=0), S(1)]'", "y=S1,x=S0"]
+        ),
         *(("--to", text) for text in ["'shard(1), Replicate()'", "S-1,r", "x=s1", "\"{'x': Shard(1)}\""]),
         *(("--dtype", text) for text in ["f32", "FP32", "jnp.float32"]),
     ],
@@ -72,7 +78,12 @@ def test_help_and_version(capsys):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(b"", "has 0 characters"), (b"caf\xe9 " * 50, "not UTF-8"), (("a" * 99).encode("utf-16-le"), "UTF-16"), (None, "No such file")],
+    [
+        (b"", "has 0 characters"),
+        (b"caf\xe9 " * 50, "not UTF-8"),
+        (("a" * 99).encode("utf-16-le"), "UTF-16"),
+        (None, "No such file"),
+    ],
 )
 def test_demo_names_why_it_cannot_read_a_text(capsys, tmp_path, content, cause):
     if content is not None:

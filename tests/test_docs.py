@@ -23,7 +23,11 @@ DOCSTRINGS = [t for name in MODULES for t in doctest.DocTestFinder().find(import
 
 def assert_runs(test, folder):
     names = {"jax": jax, "jnp": jnp, "np": np, "jdist": jdist, "mesh": jax.make_mesh((2, 4), ("dp", "tp"))}
-    test.globs = {**names, "folder": folder, **{name: getattr(jdist, name) for name in ("Shard", "Replicate", "Partial")}}
+    test.globs = {
+        **names,
+        "folder": folder,
+        **{name: getattr(jdist, name) for name in ("Shard", "Replicate", "Partial")},
+    }
     assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test).failed
 
 

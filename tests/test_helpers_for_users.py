@@ -25,7 +25,11 @@ def test_a_pattern_that_places_nothing_is_an_error():
 
 def test_fsdp_avoids_padding_and_state_follows(mesh):
     params = jdist.distribute(PARAMS, mesh, jdist.fsdp(PARAMS, mesh, "tp", min_size=9))
-    assert [x.placements for x in (params["w"], params["blocks"][0]["up"]["w"], params["blocks"][0]["setup"])] == [(R, S1), (R, S0), (R, R)]
+    assert [x.placements for x in (params["w"], params["blocks"][0]["up"]["w"], params["blocks"][0]["setup"])] == [
+        (R, S1),
+        (R, S0),
+        (R, R),
+    ]
     state = optax.adam(1e-3).init(PARAMS)
     state = jdist.distribute(state, mesh, jdist.placements_like(state, params))
     assert jax.tree.structure(state[0].nu) == jax.tree.structure(params)

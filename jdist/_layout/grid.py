@@ -27,13 +27,7 @@ class Grid(NamedTuple):
     def of(mesh: AnyMesh) -> "Grid":
         if not isinstance(mesh, AnyMesh):
             raise TypeError(f"mesh: expected a jax.sharding.Mesh, got {mesh!r}. Build one with jax.make_mesh.")
-        grid = Grid(tuple(mesh.axis_names), tuple(mesh.axis_sizes))
-        if math.prod(grid.sizes) > MAX_DEVICES:
-            raise ValueError(
-                f"mesh: it has {math.prod(grid.sizes):,} devices, past jdist's limit of {MAX_DEVICES:,}. "
-                "Use a smaller mesh."
-            )
-        return grid
+        return _grid_of(mesh)
 
     def size(self, axes: Iterable[str]) -> int:
         return _size(self, tuple(axes))
@@ -68,3 +62,12 @@ class Grid(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def _size(grid: Grid, axes: Axes) -> int:
     return math.prod(grid.sizes[grid.names.index(a)] for a in axes)
+
+
+@functools.lru_cache(maxsize=256)
+def _grid_of(mesh: AnyMesh) -> Grid:
+    if mesh.size > MAX_DEVICES:
+        raise ValueError(
+            f"mesh: it has {mesh.size:,} devices, past jdist's limit of {MAX_DEVICES:,}. Use a smaller mesh."
+        )
+    return Grid(tuple(mesh.axis_names), tuple(mesh.axis_sizes))

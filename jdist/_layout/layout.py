@@ -1,5 +1,6 @@
 """The one internal form of placements, and the blocks that it gives."""
 
+import functools
 import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ def flat(dims: Dims) -> Axes:
     return tuple(a for axes in dims for a in axes)
 
 
+@functools.lru_cache(maxsize=4096)
 def block_shape(shape: Shape, dims: Dims, grid: Grid) -> Shape:
     return tuple(ceil_div(n, grid.size(axes)) if axes else n for n, axes in zip(shape, dims, strict=True))
 

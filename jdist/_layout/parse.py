@@ -1,5 +1,6 @@
 """From what users write for `placements` to layouts, with errors that name the argument."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -59,7 +60,12 @@ def parse(form: Any, shape: Shape, dtype: Any, grid: Grid, where: str) -> Layout
         form = form.spec
     if isinstance(form, PartitionSpec):
         return _from_spec(form, shape, grid, where)
-    by_axis = _by_axis(form, grid, where)
+    return _from_placements(tuple(_by_axis(form, grid, where).items()), shape, dtype, where)
+
+
+@functools.lru_cache(maxsize=4096)
+def _from_placements(pairs: tuple[tuple[str, Placement], ...], shape: Shape, dtype: Any, where: str) -> Layout:
+    by_axis = dict(pairs)
     dims: list[list[tuple[int, str]]] = [[] for _ in shape]
     for axis, placement in by_axis.items():
         if isinstance(placement, Shard):
@@ -67,7 +73,7 @@ def parse(form: Any, shape: Shape, dtype: Any, grid: Grid, where: str) -> Layout
     owed = {axis: p.op for axis, p in by_axis.items() if isinstance(p, Partial)}
     if len(set(owed.values())) > 1:
         raise ValueError(
-            f"{where}: {form} mixes the Partial ops {' and '.join(sorted(set(owed.values())))}, whose order would "
+            f"{where}: {list(by_axis.values())} mixes the Partial ops {' and '.join(sorted(set(owed.values())))}, whose order would "
             "change the value. Use one op, and reduce the other first."
         )
     layout = Layout(tuple(tuple(a for _, a in sorted(axes, key=lambda pair: pair[0])) for axes in dims))

@@ -34,7 +34,9 @@ def state_in(layout: Layout, axis: str) -> int:
 class AxisCosts:
     """The option that each node takes along `axis`. Sizes count the cuts along the other axes."""
 
-    def __init__(self, graph: Graph, axis: str, earlier: dict[str, Proposal], guessed: dict[str, Proposal], strict: bool) -> None:
+    def __init__(
+        self, graph: Graph, axis: str, earlier: dict[str, Proposal], guessed: dict[str, Proposal], strict: bool
+    ) -> None:
         self.axis, self.grid, self.k, self.strict = axis, graph.grid, graph.grid.size((axis,)), strict
         self.earlier = [(graph.grid.size((a,)), chosen) for a, chosen in earlier.items()]
         self.others = self.earlier + [(graph.grid.size((a,)), chosen) for a, chosen in guessed.items()]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -33,7 +34,20 @@ class Settings(NamedTuple):
     strict: bool = False
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """The pass makes many small objects and no cyclic garbage, so Python's collector would only rescan the heap."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 class Program:
+    @_without_collection()
     def __init__(self, graph: Graph, settings: Settings) -> None:
         self.graph, self.mesh = graph, auto_twin(settings.mesh)
         find_differences(graph)
@@ -104,7 +118,9 @@ def launcher(body: Callable[..., Any], mesh: AnyMesh, in_specs: Any, out_specs: 
             with _on(mesh):
                 out = compiled(*args)
         if waits:
-            jax.block_until_ready([x for x in jax.tree.leaves(out) if not is_traced(x)])
+            for x in jax.tree.leaves(out)[:1]:
+                if not is_traced(x):
+                    x.block_until_ready()
         return out
 
     return launch

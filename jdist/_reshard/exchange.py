@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import maximum_bipartite_matching
 
@@ -17,6 +17,8 @@ from jdist._reshard.steps import Send, Step
 
 # A tile joins a round if it makes that round's buffer no more than this much larger.
 _SLACK = 1.1
+# Up to this many equal tiles in a row are put in place by one pass that selects among them.
+_MOST_SELECTED = 4
 
 
 @dataclass(frozen=True)
@@ -60,33 +62,42 @@ def exchange(
     their `groups`. What nobody has becomes `fill`.
     """
     devices = len(have)
-    tiles = _tiles(have, want, np.zeros(devices, int) if groups is None else groups)
+    tiles = _tiles(have, want, np.zeros(devices, int) if groups is None else groups, most_rounds + 1)
+    if tiles is None:
+        return None
     own = tiles.sender == tiles.receiver
     # A device's own tile is a local copy, unless rounds that others need anyway can carry it, which saves a mask.
-    schedules = [_rounds(tiles, devices, most_rounds), _rounds(tiles[~own], devices, most_rounds)]
-    if schedules[1] is not None and own.any():
-        schedules[1].insert(0, tiles[own])
-    found = [rounds for rounds in schedules if rounds is not None]
-    if not found:
+    found = [] if own.sum() == devices else [_rounds(tiles, devices, most_rounds)]
+    if own.any() and (others := _rounds(tiles[~own], devices, most_rounds)) is not None:
+        found.append([tiles[own], *others])
+    schedules = [rounds for rounds in found if rounds is not None]
+    if not schedules:
         return None
 
     def sizes(rounds: list[Tiles]) -> list[int]:
         return [math.prod(tiles.shape) for tiles in rounds if not tiles.is_local]
 
-    rounds = min(found, key=lambda rounds: (sum(sizes(rounds)), len(sizes(rounds)), len(rounds)))
+    rounds = min(schedules, key=lambda rounds: (sum(sizes(rounds)), len(sizes(rounds)), len(rounds)))
 
     def run(x: Array) -> Array:
+        pieces = [_sent(tiles, x, axes, devices) for tiles in rounds]
+        if 1 < len(rounds) <= _MOST_SELECTED and _form_a_row(rounds, block, devices):
+            return _selected(rounds, pieces, block, axes)
         out = blocks.full(block, fill, x.dtype)
-        for tiles in rounds:
-            out = _run_round(tiles, x, out, axes, devices)
+        for tiles, piece in zip(rounds, pieces, strict=True):
+            out = _pasted(tiles, piece, x.shape, out, axes, devices)
         return out
 
     sends = tuple(Send("permute", axes, size, devices) for size in sizes(rounds))
-    buffers = (math.prod(block) + 2 * max(sizes(rounds), default=0),) if len(rounds) > 1 else tuple(sizes(rounds))
+    buffers = (
+        (math.prod(block) + sum(sizes(rounds)) + max(sizes(rounds), default=0),)
+        if len(rounds) > 1
+        else tuple(sizes(rounds))
+    )
     return Step("exchange" if sends else "slice", axes, block, run, sends, buffers)
 
 
-def _tiles(have: np.ndarray, want: np.ndarray, groups: np.ndarray) -> Tiles:
+def _tiles(have: np.ndarray, want: np.ndarray, groups: np.ndarray, most: float) -> Tiles | None:
     """Each overlap of a wanted box with a held one, sent by the least busy of the devices that hold it."""
     holders = defaultdict(list)
     for device in np.flatnonzero((have[..., 1] > have[..., 0]).all(1)).tolist():
@@ -98,6 +109,8 @@ def _tiles(have: np.ndarray, want: np.ndarray, groups: np.ndarray) -> Tiles:
         overlaps &= np.maximum(want[:, None, d, 0], have[first, d, 0]) < np.minimum(
             want[:, None, d, 1], have[first, d, 1]
         )
+    if overlaps.sum(1).max() > most:
+        return None
     receiver, box = np.nonzero(overlaps)
     origin = have[first[box], :, 0]
     start = np.maximum(want[receiver, :, 0], origin)
@@ -132,28 +145,52 @@ def _rounds(tiles: Tiles, devices: int, most: float) -> list[Tiles] | None:
     return rounds
 
 
-def _run_round(tiles: Tiles, x: Array, out: Array, axes: Axes, devices: int) -> Array:
+def _mine(owners: np.ndarray, column: np.ndarray, axes: Axes, devices: int) -> Any:
+    table = np.zeros(devices, int)
+    table[owners] = column
+    return blocks.lookup(table, axes)
+
+
+def _inside(starts: np.ndarray, block: Shape, window: Shape) -> np.ndarray:
+    """A round's window must lie inside the block, so a smaller tile may sit at an offset within it."""
+    return np.minimum(starts, np.subtract(block, window))
+
+
+def _sent(tiles: Tiles, x: Array, axes: Axes, devices: int) -> Array:
+    starts = [_mine(tiles.sender, column, axes, devices) for column in _inside(tiles.src, x.shape, tiles.shape).T]
+    piece = blocks.window(x, starts, tiles.shape)
+    pairs = list(zip(tiles.sender.tolist(), tiles.receiver.tolist(), strict=True))
+    return piece if tiles.is_local else wire.permute(piece, axes, pairs)
+
+
+def _form_a_row(rounds: list[Tiles], block: Shape, devices: int) -> bool:
+    shape = rounds[0].shape
+    alike = all(len(t) == devices and (t.extent == shape).all() and not (t.dst % shape).any() for t in rounds)
+    return alike and any(blocks.replaced(shape, d, n * len(rounds)) == block for d, n in enumerate(shape))
+
+
+def _selected(rounds: list[Tiles], pieces: list[Array], block: Shape, axes: Axes) -> Array:
+    shape, round_of = rounds[0].shape, np.zeros((len(rounds), len(rounds[0])), int)
+    dim = int(np.argmax(np.subtract(block, shape)))
+    for i, tiles in enumerate(rounds):
+        round_of[tiles.dst[:, dim] // shape[dim], tiles.receiver] = i
+    return lax.concatenate([lax.select_n(blocks.lookup(slot, axes), *pieces) for slot in round_of], dim)
+
+
+def _pasted(tiles: Tiles, piece: Array, source: Shape, out: Array, axes: Axes, devices: int) -> Array:
+    def mine(column: np.ndarray) -> Any:
+        return _mine(tiles.receiver, column, axes, devices)
+
     shape = tiles.shape
-
-    def mine(owners: np.ndarray, column: np.ndarray) -> Any:
-        table = np.zeros(devices, int)
-        table[owners] = column
-        return blocks.lookup(table, axes)
-
-    # The round's window must lie inside both blocks, so a smaller tile may sit at an offset within it.
-    src = np.minimum(tiles.src, np.subtract(x.shape, shape))
-    dst = np.minimum(tiles.dst, np.subtract(out.shape, shape))
-    piece = blocks.window(x, [mine(tiles.sender, column) for column in src.T], shape)
-    if not tiles.is_local:
-        piece = wire.permute(piece, axes, list(zip(tiles.sender.tolist(), tiles.receiver.tolist(), strict=True)))
-    starts, offset = [mine(tiles.receiver, column) for column in dst.T], tiles.dst - dst
-    keep = None if len(tiles) == devices else jnp.asarray(mine(tiles.receiver, np.ones(len(tiles)))) > 0
-    for d, shift in enumerate((offset - (tiles.src - src)).T):
+    dst = _inside(tiles.dst, out.shape, shape)
+    starts, offset = [mine(column) for column in dst.T], tiles.dst - dst
+    keep = None if len(tiles) == devices else jnp.asarray(mine(np.ones(len(tiles)))) > 0
+    for d, shift in enumerate((offset - (tiles.src - _inside(tiles.src, source, shape))).T):
         if shift.any():
-            piece = jnp.roll(piece, mine(tiles.receiver, shift), d)
+            piece = jnp.roll(piece, mine(shift), d)
         if (tiles.extent[:, d] < shape[d]).any():
-            at = blocks.indices(shape[d], ()) - mine(tiles.receiver, offset[:, d])
-            inside = blocks.along((at >= 0) & (at < mine(tiles.receiver, tiles.extent[:, d])), d, x.ndim)
+            at = blocks.indices(shape[d], ()) - mine(offset[:, d])
+            inside = blocks.along((at >= 0) & (at < mine(tiles.extent[:, d])), d, out.ndim)
             keep = inside if keep is None else keep & inside
     if keep is not None:
         piece = blocks.select(keep, piece, blocks.window(out, starts, shape))

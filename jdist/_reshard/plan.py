@@ -36,12 +36,12 @@ class Plan:
         """What the busiest device receives."""
         return sum(c.bytes for c in self.collectives)
 
-    @property
+    @functools.cached_property
     def block_bytes(self) -> int:
         """The larger of the source and target blocks."""
         return max(self._bytes_of(self.src), self._bytes_of(self.dst))
 
-    @property
+    @functools.cached_property
     def peak_bytes(self) -> int:
         """The most that a device holds at once, with the input and the output."""
         chain = [0]

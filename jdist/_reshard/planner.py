@@ -20,6 +20,8 @@ from jdist._reshard.steps import Step
 
 # Latency: one more collective must save this many bytes, and this share of a block.
 _LATENCY_BYTES, _LATENCY_SHARE = 32, 0.005
+# Memory: each byte of the peak, past this many, weighs as this share of a byte received.
+_FREE_MEMORY, _MEMORY_SHARE = 1 << 22, 0.015
 # Limits, which a plan passes only if every other plan does. Rounds grow with the mesh, so large ones get fewer.
 _MOST_BLOCKS, _MOST_COLLECTIVES, _MOST_ON_SMALL_MESHES, _LARGE_MESH = 4, 8, 16, 64
 # How many reduced layouts and stopovers are planned in full.
@@ -41,18 +43,24 @@ def plan_reshard(shape: Shape, dtype: Any, grid: Grid, src: Layout, dst: Layout,
     paid, owed = (tuple(a for a in layout.partial if a not in kept) for layout in (begin, end))
     wide = reduce_dtype if reduce_dtype and jnp.issubdtype(dtype, jnp.floating) else dtype
 
-    def plans() -> Iterator[Plan]:
-        for reduce, middle in search.reductions(begin.dims, end.dims, paid, begin.op):
-            for move in search.endings(middle, end.dims, owed, end.op, dtype):
-                typed = [(step, wide) for step in reduce] + [(step, dtype) for step in move]
-                yield Plan(shape, dtype, grid, src, dst, tuple(typed))
-
     def cost(plan: Plan) -> tuple[bool, float, int]:
         count = len(plan.collectives)
         too_much = count > search.most_collectives or plan.peak_bytes > _MOST_BLOCKS * plan.block_bytes
-        return too_much, plan.bytes + count * (_LATENCY_BYTES + _LATENCY_SHARE * plan.block_bytes), len(plan.steps)
+        latency = count * (_LATENCY_BYTES + _LATENCY_SHARE * plan.block_bytes)
+        return too_much, plan.bytes + latency + _MEMORY_SHARE * max(0, plan.peak_bytes - _FREE_MEMORY), len(plan.steps)
 
-    return min(plans(), key=cost)
+    best = None
+    for reduce, middle in search.reductions(begin.dims, end.dims, paid, begin.op):
+        first = tuple((step, wide) for step in reduce)
+        if best and not cost(best)[0]:
+            rest = Plan(shape, dtype, grid, Layout(middle), end, first)
+            if rest.bytes + rest.bound_bytes >= best.bytes and len(best.collectives) <= len(rest.collectives) + 2:
+                continue
+        for move in search.endings(middle, end.dims, owed, end.op, dtype):
+            plan = Plan(shape, dtype, grid, src, dst, first + tuple((step, dtype) for step in move))
+            best = plan if best is None or cost(plan) < cost(best) else best
+    assert best
+    return best
 
 
 def _suffixes(short: Dims, long: Dims) -> Dims:
@@ -93,10 +101,11 @@ class _Search:
     def sliced(self, coarse: Dims, fine: Dims) -> Steps:
         return () if coarse == fine else (steps.slice_(_suffixes(coarse, fine), self.grid, self.block(fine)),)
 
-    def gathered(self, fine: Dims, coarse: Dims) -> Steps:
-        if coarse == fine:
-            return ()
-        return (steps.gather(_suffixes(coarse, fine), self.grid, self.block(fine), self.block(coarse)),)
+    def gathers(self, fine: Dims, coarse: Dims) -> Iterator[Steps]:
+        """All dims at once; or the first dim last, so that the largest block needs no rearranging."""
+        for path in dict.fromkeys([(fine, coarse), tuple(dict.fromkeys((fine, fine[:1] + coarse[1:], coarse)))]):
+            legs = ((a, b) for a, b in itertools.pairwise(path) if a != b)
+            yield tuple(steps.gather(_suffixes(b, a), self.grid, self.block(a), self.block(b)) for a, b in legs)
 
     def reductions(self, src: Dims, dst: Dims, paid: Axes, op: str) -> Iterator[tuple[Steps, Dims]]:
         """Ways to pay along `paid`, each with the layout that it leaves."""
@@ -161,21 +170,15 @@ class _Search:
     def moves(self, src: Dims, dst: Dims) -> Iterator[Steps]:
         first = self.extended(src, dst, set(flat(dst)) - set(flat(src)))
         last = self.extended(dst, first, set(flat(first)) - set(flat(dst)))
-        start, finish = self.sliced(src, first), self.gathered(last, dst)
-        if first == last:
-            yield start + finish
-            return
-        native = self._all_to_all(first, last)
-        if native and not finish:
-            yield (*start, native)
-            return
-        if native:
-            yield (*start, native, *finish)
-        for target, rest in {last: finish, dst: ()}.items():
-            if rounds := self._exchange(src, target):
-                yield (rounds, *rest)
-            if nested(first, target, self.grid):
-                yield (*start, self._leg(first, target), *rest)
+        start, native = self.sliced(src, first), self._all_to_all(first, last) if first != last else None
+        if first == last or native:
+            yield from (start + ((native,) if native else ()) + finish for finish in self.gathers(last, dst))
+            if first == last or last == dst:
+                return
+        for target in dict.fromkeys((last, dst)):
+            moves = [(rounds,)] if (rounds := self._exchange(src, target)) else []
+            moves += [(*start, self._leg(first, target))] if nested(first, target, self.grid) else []
+            yield from (move + finish for move in moves for finish in self.gathers(target, dst))
         if not nested(first, dst, self.grid):
             for stop in self._stopovers(first, dst):
                 yield (*start, self._leg(first, stop), self._leg(stop, dst))
@@ -200,17 +203,25 @@ class _Search:
         groups = self.grid.positions(within, over)
         return exchange(have, want, over, self.block(dst), most_rounds=self.most_collectives, groups=groups, fill=fill)
 
+    def _nests_with(self, src: Dims, dst: Dims, stop: list[Axes]) -> bool:
+        return nested(src, tuple(stop), self.grid) and nested(tuple(stop), dst, self.grid)
+
     def _stopovers(self, src: Dims, dst: Dims) -> list[Dims]:
         """Layouts that nest with both ends, which do not nest with each other. All axes on one dim always does."""
         axes = self.grid.ordered(flat(src) + flat(dst))
         dims = sorted(range(len(src)), key=lambda d: -self.shape[d])[:_SHORTLIST]
         choices = [(d,) * len(axes) for d in dims] + [*itertools.islice(itertools.product(dims, repeat=len(axes)), 256)]
         stops = []
-        for choice, end in itertools.product(choices, (src, dst)):
+        choices = [
+            c
+            for c in choices
+            if self._nests_with(
+                src, dst, [tuple(itertools.compress(axes, [d == at for at in c])) for d in range(len(src))]
+            )
+        ]
+        for choice, end in itertools.product(choices[:32], (src, dst)):
             order = [dict.fromkeys(end[d] + flat(end) + axes) for d in range(len(src))]
-            stop = tuple(tuple(a for a in order[d] if choice[axes.index(a)] == d) for d in range(len(src)))
-            if nested(src, stop, self.grid) and nested(stop, dst, self.grid):
-                stops.append(stop)
+            stops.append(tuple(tuple(a for a in order[d] if choice[axes.index(a)] == d) for d in range(len(src))))
 
         def promise(stop: Dims) -> tuple[float, int]:
             shifts = sum(

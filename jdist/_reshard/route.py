@@ -42,6 +42,9 @@ class _Nesting:
         coarse, fine, ratio = ceil_div(n, count), ceil_div(n, fine_count), fine_count // count
         filled = np.arange(ceil_div(n, fine))
         owner, first = filled * fine // coarse, -(-np.arange(count) * coarse // fine)
+        if (count - 1) * (ratio * fine - coarse) <= coarse / 4:
+            # The edges drift so little that a wider halo is cheaper than the permute that other slots would need.
+            owner, first = filled // ratio, np.arange(count) * ratio
         slot = owner * ratio + filled - first[owner]
         slot = np.concatenate([slot, np.setdiff1d(np.arange(fine_count), slot, assume_unique=True)])
         halo = max(0, int((np.minimum((filled + 1) * fine, n) - (owner + 1) * coarse).max()))
@@ -99,28 +102,32 @@ def route(shape: Shape, src: Dims, dst: Dims, grid: Grid) -> Step:
     sharing = dst_copies if senders > 1 else ()
     shares = grid.size(sharing)
 
-    # Each device first gets the share that `client` wants: its own, if it holds that cell.
-    client, away = np.arange(devices), np.flatnonzero(src_cell != dst_cell)
-    client[away[np.argsort(src_cell[away], kind="stable")]] = away[np.argsort(dst_cell[away], kind="stable")]
+    # Where there is one replica of the target for each whole source block, those need no swapping.
+    whole = math.prod(split) == 1 and shares == senders
+    wanted, pieces, swapping = grid.positions(sharing, axes), (1 if whole else shares), (1 if whole else senders)
+    has, wants = (src_cell * senders + src_place, dst_cell * senders + wanted) if whole else (src_cell, dst_cell)
+    # Each device first gets the share that `client` wants: its own, if it can.
+    client, away = np.arange(devices), np.flatnonzero(has != wants)
+    client[away[np.argsort(has[away], kind="stable")]] = away[np.argsort(wants[away], kind="stable")]
     groups = np.lexsort((src_place, grid.positions(src_copies, axes), src_cell)).reshape(-1, senders)
-    rows = (dst_place * shares + grid.positions(sharing, axes))[client][groups]
+    rows = (dst_place * shares + wanted)[client][groups]
     group_of = np.argsort(groups.ravel()) // senders
     tile = tuple(nesting.fine for nesting in nestings)
-    share = ceil_div(math.prod(tile), shares)
+    share = ceil_div(math.prod(tile), pieces)
 
     def run(x: Array) -> Array:
         for d in np.flatnonzero(np.array(split) > 1).tolist():
             x = nestings[d].to_slots(x, d, grid)
         x = blocks.unfold(x, split, tile).reshape(math.prod(split), -1)
-        x = blocks.resize_dim(x, 1, shares * share).reshape(-1, share)
-        if len(x) != senders or (rows != np.arange(senders)).any():
+        x = blocks.resize_dim(x, 1, pieces * share).reshape(-1, share)
+        if not whole and (len(x) != senders or (rows != np.arange(senders)).any()):
             x = x[jnp.asarray(rows, np.int32)[blocks.lookup(group_of, axes)]]
-        if senders > 1:
+        if swapping > 1:
             x = wire.all_to_all(x, axes, groups=groups.tolist())
         if len(away):
             x = wire.permute(x, axes, list(enumerate(client.tolist())))
         if sharing:
-            x = wire.all_gather(x, sharing, 1)
+            x = wire.all_gather(x, sharing, 0 if whole else 1)
         x = blocks.fold(blocks.resize_dim(x, 1, math.prod(tile)).reshape(senders, *tile), merge)
         for d in np.flatnonzero(np.array(merge) > 1).tolist():
             x = nestings[d].from_slots(x, d, grid)
@@ -134,9 +141,9 @@ def route(shape: Shape, src: Dims, dst: Dims, grid: Grid) -> Step:
             now[d] = after[d]
         return sends
 
-    block, size = block_shape(shape, dst, grid), senders * share
+    block, size = block_shape(shape, dst, grid), swapping * share
     sends = halos(block_shape(shape, src, grid), split, [k * n for k, n in zip(split, tile, strict=True)])
-    sends += [Send("all_to_all", axes, size, senders)] * (senders > 1)
+    sends += [Send("all_to_all", axes, size, senders)] * (swapping > 1)
     sends += [Send("permute", axes, size, devices)] * (len(away) > 0)
     sends += [Send("all_gather", sharing, size, shares)] * (shares > 1)
     sends += halos(tuple(k * n for k, n in zip(merge, tile, strict=True)), merge, list(block))

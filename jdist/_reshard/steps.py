@@ -1,5 +1,6 @@
 """The steps of a plan that are local, or one native collective over named axes."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -69,7 +70,9 @@ def gather(cuts: Dims, grid: Grid, before: Shape, block: Shape) -> Step:
     def run(x: Array) -> Array:
         return blocks.resize(blocks.fold(wire.all_gather(x, flat(cuts)), _counts(cuts, grid)), block)
 
-    return _native("all_gather", flat(cuts), grid, math.prod(before), block, run)
+    step = _native("all_gather", flat(cuts), grid, math.prod(before), block, run)
+    # The blocks arrive one after another, which is their order only along the first dim.
+    return dataclasses.replace(step, buffers=(grid.size(flat(cuts)) * math.prod(before),) * any(cuts[1:]))
 
 
 def all_to_all(split: Dims, concat: Dims, grid: Grid, before: Shape, block: Shape) -> Step:

@@ -121,7 +121,11 @@ def _shapes(shape: Any) -> Any:
     def is_shape(node: Any) -> bool:
         return type(node) in (tuple, list) and all(hasattr(n, "__index__") for n in node)
 
-    return jax.tree.map(lambda node: Layout(tuple(node) if is_shape(node) else (node,)), shape, is_leaf=is_shape)
+    return (
+        shape
+        if shape is None
+        else jax.tree.map(lambda node: Layout(tuple(node) if is_shape(node) else (node,)), shape, is_leaf=is_shape)
+    )
 
 
 def _global_shape(block: Shape, layout: Layout, grid: Grid, given: Any, where: str) -> Shape:
@@ -161,16 +165,17 @@ def _from_local(local: Any, where: str, form: Any, given: Any) -> Any:
             "Get one from jdist.to_local, or use jdist.from_blocks for blocks on the host."
         )
     tiles, grid = local._tiles, Grid.of(local.mesh)
-    layout = parse(form, local.shape, local.dtype, grid, where)
-    shape = _global_shape(local.shape, layout, grid, given, where)
-    if not local._scalar and layout == tiles._layout and shape == tiles.shape:
+    block = local.shape
+    layout = parse(form, block, local.dtype, grid, where)
+    shape = _global_shape(block, layout, grid, given, where)
+    if layout == tiles._layout and not local._scalar and shape == tiles.shape:
         return tiles
     how = Static((layout, shape, where))
-    if history.is_known(local, of_terms=True):
+    if local._history:
         return Spmdized(lambda: _assembled(history.replayed(local), how), Options(tiles._host_mesh, wraps=True))()
-    honest = set(tiles._layout.only(grid.active).axes) <= set(layout.axes)
-    same_buffers = Spec(layout).stored_shape(shape, grid) == layout.tiled(local.shape, grid) == shape
-    if honest and same_buffers and not (local._scalar or tiles._spec.stacked or is_traced(tiles._storage)):
+    if not (layout.partial or local._scalar or tiles._spec.stacked or is_traced(tiles._storage)) and (
+        layout.tiled(block, grid) == shape and set(tiles._layout.axes) & set(grid.active) <= set(layout.axes)
+    ):
         return restored(tiles, tiles.mesh, Spec(layout), shape, shards(tiles._on_devices(where)))
     return eager(_assembled)(local, how)
 

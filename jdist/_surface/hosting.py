@@ -34,9 +34,10 @@ def restored(x: Stored, mesh: AnyMesh, spec: Spec, shape: Any, held: dict[Any, A
     size = spec.known.block(shape, grid) + (1,) * len(spec.stacked)
 
     def block_at(device: Any) -> Any:
+        if device in held and held[device].shape == size:
+            return held[device]
         with jax.set_mesh(None):
-            block = held[device] if device in held else jax.device_put(full(size, 0, x.dtype), device)
-            return block if block.shape == size else block.reshape(size)
+            return held[device].reshape(size) if device in held else jax.device_put(full(size, 0, x.dtype), device)
 
     return Stored.make(assemble(spec.stored_shape(shape, grid), x.dtype, sharding, block_at), mesh, spec, shape)
 

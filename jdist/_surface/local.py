@@ -52,7 +52,7 @@ class Local(Operators):
     @property
     def shape(self) -> Shape:
         """The shape of one block."""
-        return self._tiles.local_shape[: self._tiles.ndim - self._scalar]
+        return self._tiles.local_shape[: -1 if self._scalar else None]
 
     @property
     def dtype(self) -> np.dtype:

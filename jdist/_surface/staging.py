@@ -122,7 +122,7 @@ class Staged:
         return forms
 
     def __call__(self, leaves: list[Any]) -> Any:
-        inputs = pick(leaves, self.dynamic)
+        inputs = leaves if all(self.dynamic) else pick(leaves, self.dynamic)
         if self.foreign:
             inputs = [self._on_mesh(x, name) for x, name in zip(inputs, self.names, strict=True)]
         arrays = [_used(x) if isinstance(x, Stored) else data_of(x) for x in inputs]
@@ -132,7 +132,8 @@ class Staged:
         outs = [x if form is None else Stored.public(x, form) for x, form in zip(results, self.forms, strict=True)]
         if self.has_parts and is_eager(*results):
             outs = [unhosted(x) if is_stored(x) else x for x in outs]
-        outs = merge(self.statics, self.computed, outs)
+        if len(outs) < len(self.statics):
+            outs = merge(self.statics, self.computed, outs)
         for i, source in self.passed.items():
             outs[i] = leaves[source]
         return self.out_tree.unflatten(outs)

@@ -140,7 +140,8 @@ class Stored:
     @property
     def local_shape(self) -> Shape:
         """The shape of a block, padding included."""
-        return self._layout.block(self.shape, Grid.of(self._form.mesh))
+        shape, spec = self._checked()
+        return spec.known.block(shape, Grid.of(self._form.mesh))
 
     @property
     def sharding(self) -> NamedSharding:

@@ -148,7 +148,9 @@ def _in_range(starts: list[Array], shape: Shape, sizes: Shape) -> list[Array]:
 
 def _take(x: Array, dim: int, at: Array) -> tuple[Array, Array]:
     """The positions `at` of `dim`, and a mask of those that exist."""
-    return jnp.take(x, jnp.clip(at, 0, x.shape[dim] - 1), dim, mode="clip"), blocks.along((at >= 0) & (at < x.shape[dim]), dim, x.ndim)
+    return jnp.take(x, jnp.clip(at, 0, x.shape[dim] - 1), dim, mode="clip"), blocks.along(
+        (at >= 0) & (at < x.shape[dim]), dim, x.ndim
+    )
 
 
 @rule("dynamic_slice")
