@@ -164,7 +164,7 @@ def test_small_sums_are_sent_together(mesh):
     def fn(x):
         return [jnp.tanh((x**n).sum(0)) for n in range(1, 6)]
 
-    assert kinds(fn, x) == ["all_reduce"]
+    assert kinds(fn, x) == [kind for kind, _ in compiled(spmdize(fn), x)] == ["all_reduce"]
     assert_matches_one_device(fn, x)
 
 

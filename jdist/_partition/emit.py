@@ -77,13 +77,9 @@ class Emitter:
             c for c in self._small_sums if (c[0], self.schedule.reshards[c].parent) in self.env and kind(c) == wanted
         ]
         terms = [self.env[c[0], self.schedule.reshards[c].parent] for c in group]
-        if len(terms) == 1:
-            sums = [lax.psum(terms[0], wanted[1])]
-        else:
-            total = lax.psum(lax.concatenate([term.reshape(-1) for term in terms], 0), wanted[1])
-            sums = list(lax.split(total, [term.size for term in terms]))
-        for copy, term, summed in zip(group, terms, sums, strict=True):
-            self.env[copy] = summed.reshape(term.shape)
+        sums = wire.sum_together(terms, wanted[1]) if len(terms) > 1 else [lax.psum(terms[0], wanted[1])]
+        for copy, summed in zip(group, sums, strict=True):
+            self.env[copy] = summed
             del self._small_sums[copy]
 
     @contextlib.contextmanager

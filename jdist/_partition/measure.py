@@ -11,6 +11,7 @@ from jdist._compat import opened
 from jdist._layout.grid import Grid
 from jdist._reshard.blocks import nbytes
 from jdist._reshard.collective import Collective, received
+from jdist._reshard.wire import sum_together
 
 _KINDS = {
     **dict.fromkeys(("psum", "pmax", "pmin", "pbroadcast"), "all_reduce"),
@@ -38,7 +39,11 @@ def collectives(jaxpr: Any, grid: Grid) -> Iterator[Collective]:
                 yield Collective(kind, axes, received(kind, size, devices), source_info_util.summarize(eqn.source_info))
         trips = eqn.params["length"] if eqn.primitive.name == "scan" else 1
         for inner in jaxprs_in_params(eqn.params):
-            for found in collectives(inner, grid):
+            within = list(collectives(inner, grid))
+            if within and eqn.params.get("name") == sum_together.__name__:
+                source = source_info_util.summarize(eqn.source_info)
+                within = [dataclasses.replace(within[0], bytes=sum(c.bytes for c in within), source=source)]
+            for found in within:
                 yield dataclasses.replace(found, bytes=found.bytes * trips, trips=found.trips * trips)
 
 

@@ -1,5 +1,6 @@
 """`lax` collectives that take every dtype, move it at its own width, and keep NaN."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -62,6 +63,16 @@ def all_reduce(x: Array, axes: Axes, op: str) -> Array:
     nan = ints.dtype.type(ints.max if op == "max" else ints.min)
     ordered = jnp.where(jnp.isnan(x), nan, reorder(lax.bitcast_convert_type(x, ints.dtype)))
     return lax.bitcast_convert_type(reorder(extreme(ordered, axes)), x.dtype)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def sum_together(terms: list[Array], axes: Axes) -> list[Array]:
+    """Sums that are ready at once, which XLA sends as one all-reduce.
+
+    Joining them in one array here would also do, but each slice of it then makes its users a kernel of their own,
+    which takes a third longer to compile.
+    """
+    return lax.psum(lax.optimization_barrier(terms), axes)
 
 
 def sum_scatter(x: Array, axes: Axes, dim: int, op: str) -> Array:
