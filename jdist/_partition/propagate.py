@@ -144,8 +144,9 @@ class _AxisSearch:
             both = clashes is not None
             ends = zip(node.outs + (node.ins if both else []), option.outs + option.ins, strict=False)
             for value, dim in ends:
-                # A value that cannot be cut links nothing: its users slice it each for themselves.
-                if dim >= 0 and (value, dim) not in crossed and value.producer in self.may_cut:
+                # A value that cannot be cut so links nothing: its users slice it each for themselves.
+                links = value.producer in self.may_cut or self.costs.state.get(value) == dim
+                if dim >= 0 and links and (value, dim) not in crossed:
                     crossed.add((value, dim))
                     for other, its in self.neighbours(value, dim, both):
                         assert other.rule

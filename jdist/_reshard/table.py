@@ -36,9 +36,9 @@ class Table:
         for i, row in enumerate(text):
             tag = "td" if i else "th"
             cells = (
-                f'<{tag} style="text-align:{"right" if n else "left"}">{escape(c)}</{tag}>'
+                f'<{tag} style="padding:0 8px;text-align:{"right" if n else "left"}">{escape(c)}</{tag}>'
                 for c, n in zip(row, numeric, strict=True)
             )
             rows += f"<tr>{''.join(cells)}</tr>"
         notes = "<br>".join(map(escape, self.notes))
-        return f"<div><b>{escape(self.title)}</b><table>{rows}</table>{notes}</div>"
+        return f'<div><b>{escape(self.title)}</b><table style="color:inherit">{rows}</table>{notes}</div>'
