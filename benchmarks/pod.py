@@ -20,7 +20,8 @@ def row(name, **axes):
     )
     args = strategies.distributed(name, strategies.shapes(sizes, stack=True), mesh)
     report = jdist.explain(strategies.step_with(strategies.LAYER_LOOPS["scan, checkpoint"]), *args)
-    label = f"{'FSDP' if 'fsdp' in name else 'data parallel'}{' × tensor' * ('tp' in axes)}, {'×'.join(map(str, axes.values()))}"
+    kind = ("FSDP" if "fsdp" in name else "data parallel") + " × tensor" * ("tp" in axes)
+    label = f"{kind}, {'×'.join(map(str, axes.values()))}"
     counts = mesh.size, sum(c.trips for c in report.collectives)
     return label, *counts, *(size / 1e9 for size in (report.bytes, report.memory.arguments, report.memory.temporaries))
 

@@ -145,3 +145,10 @@ def test_training_resumes_on_another_mesh(tmp_path):
     jdist.save(tmp_path / "c", middle)
     *like, other_tokens = strategies.distributed("fsdp", args, make_mesh(dp=3))
     check(run(*jdist.load(tmp_path / "c", tuple(like)), other_tokens)[1], run(*middle, tokens)[1])
+
+
+def test_64_bit_host_values_are_kept(tmp_path):
+    tree = {"tokens": np.int64(5_000_000_000), "times": np.array([1_700_000_000.5])}
+    jdist.save(tmp_path / "c", tree)
+    out = jdist.load(tmp_path / "c", tree)
+    assert (out["tokens"].item(), out["times"].tolist()) == (5_000_000_000, [1_700_000_000.5])

@@ -55,7 +55,7 @@ def test_plan_takes_what_people_type(capsys, flag, value):
         ("--mesh", "dp=2,4", "Name every axis"),
         ("--mesh", "1024x1024", "limit of 65,536"),
         ("--shape", "1,024x8", "thousands separator"),
-        ("--from", "S0", "--from: got 1 placements"),
+        ("--from", "S0", "--from: got 1 placement,"),
         ("--from", "S0,Q", "cannot read 'Q'"),
         ("--to", "S5,R", "--to: Shard.5. needs at least 6 dims"),
         ("--to", "z=S0", "no axis 'z'"),
@@ -94,7 +94,7 @@ def test_demo_names_why_it_cannot_read_a_text(capsys, tmp_path, content, cause):
 
 
 def test_demo_with_too_few_devices():
-    script = "import sys; from jdist._cli.main import main; sys.stderr = sys.stdout; assert main(['demo', '--mesh', '16x16']) == 2"
+    script = "import sys, jdist._cli.main as m; sys.stderr = sys.stdout; assert m.main(['demo', '--mesh=16x16']) == 2"
     assert "needs 256 devices, but there are 64. Use a smaller mesh" in run_python("-c", script)
 
 

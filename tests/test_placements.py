@@ -99,7 +99,7 @@ def test_empty_arrays(mesh):
 @pytest.mark.parametrize(
     ("placements", "message"),
     [
-        ([S0], r"got 1 placements.*has 2 axes. Give one for each"),
+        ([S0], r"got 1 placement,.*has 2 axes. Give one for each"),
         ({"pp": S0}, r"no axis 'pp'. Use one of 'dp', 'tp'"),
         (Spec("pp"), r"no axis 'pp'"),
         (Spec(None, None, "dp"), r"needs 3 dims.*shorter"),

@@ -178,3 +178,15 @@ def test_one_index_out_of_range_beside_a_slice(start):
 
     x, i = jnp.asarray(normal(9)), jnp.int32(start)
     check(jdist.spmdize(fn, mesh=make_mesh(x=3))(x, i), fn(x, i))
+
+
+@pytest.mark.parametrize(
+    ("fn", "x"),
+    [
+        (lambda x, _: (x @ jnp.ones((4, 4), x.dtype) * 100).sum(0), np.float16([[1000, -999, 0, 0]] * 5)),
+        (lambda x, zeros: jnp.minimum((x.sum(1) / zeros).mean(), 10), np.ones((5, 3), "f")),
+        (lambda x, _: (x.sum(1) * np.inf).sum() + (x.sum(1) / 0).sum(), np.ones((5, 3), "f")),
+    ],
+)
+def test_terms_are_not_scaled_into_nan(mesh, fn, x):
+    assert_matches_one_device(fn, jdist.distribute(x, mesh, [R, S1]), np.zeros(5, "f"), gradients=False)

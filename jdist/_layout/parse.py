@@ -73,8 +73,8 @@ def _from_placements(pairs: tuple[tuple[str, Placement], ...], shape: Shape, dty
     owed = {axis: p.op for axis, p in by_axis.items() if isinstance(p, Partial)}
     if len(set(owed.values())) > 1:
         raise ValueError(
-            f"{where}: {list(by_axis.values())} mixes the Partial ops {' and '.join(sorted(set(owed.values())))}, whose order would "
-            "change the value. Use one op, and reduce the other first."
+            f"{where}: {list(by_axis.values())} mixes the Partial ops {' and '.join(sorted(set(owed.values())))}, "
+            "whose order would change the value. Use one op, and reduce the other first."
         )
     layout = Layout(tuple(tuple(a for _, a in sorted(axes, key=lambda pair: pair[0])) for axes in dims))
     layout = layout.owing(tuple(owed), *set(owed.values()))
@@ -90,8 +90,8 @@ def _by_axis(form: Any, grid: Grid, where: str) -> dict[str, Placement]:
     elif isinstance(form, list | tuple):
         if len(form) != len(grid.names):
             raise ValueError(
-                f"{where}: got {len(form)} placements, {form}, but the mesh {grid} has {len(grid.names)} axes. "
-                "Give one for each axis, or a dict from axis name to placement."
+                f"{where}: got {len(form)} placement{'s' * (len(form) != 1)}, {form}, but the mesh {grid} "
+                f"has {len(grid.names)} axes. Give one for each axis, or a dict from axis name to placement."
             )
         by_axis = dict(zip(grid.names, form, strict=True))
     else:

@@ -46,7 +46,33 @@ def constrain(graph: Graph, inputs: Sequence[Spec]) -> list[Node]:
             values = node.ins + node.outs
             if not node.rule and any(v.ndim for v in node.ins) and not any(v.block_axes for v in values):
                 fallbacks.append(node)
+    _bypass_markers(graph)
+    _guard_divisions(graph)
     return fallbacks
+
+
+def _bypass_markers(graph: Graph) -> None:
+    """A `place` that binds nothing has been read, and must not become a stop at which a reshard is split in two."""
+    markers = {node for node in graph.nodes if node.name == "place" and not node.fixed}
+    for node in graph.nodes:
+        for i, value in enumerate(node.ins):
+            while value.producer in markers:
+                value = node.ins[i] = value.producer.ins[0]
+    graph.hints = [(n.ins[0], n.params["layout"]) for n in graph.nodes if n in markers and n.params["kind"] == "hint"]
+    graph.nodes = [node for node in graph.nodes if node not in markers]
+    for scope in {node.scope for node in markers}:
+        scope.nodes = [node for node in scope.nodes if node not in markers]
+    graph.index_uses()
+
+
+def _guard_divisions(graph: Graph) -> None:
+    """A term of zero over a divisor of zero is NaN where the sum over it is not. Only the user may risk that."""
+    declared: set[Value] = set()
+    for node in graph.nodes:
+        if any(v.layout.partial for v in node.outs) or not declared.isdisjoint(node.ins):
+            declared.update(node.outs)
+        elif node.name == "div" and node.rule and node.ins[1].literal is None:
+            node.rule = dataclasses.replace(node.rule, linear=())
 
 
 def _check_annotations(graph: Graph) -> None:
@@ -88,7 +114,6 @@ def _passing(node: Node, lower: Any = lambda site: site.operands) -> Rule:
 def _place(node: Node, grid: Grid) -> None:
     layout, kind = node.params["layout"], node.params["kind"]
     if kind in SOFT or (kind == "gradient" and node.params["free"] and not _declared(node.ins[0])):
-        node.rule, node.hint = _passing(node), layout if kind == "hint" else None
         return
     if kind == "gradient" and not node.params["final"]:
         layout = _declared(node.ins[0]) or layout

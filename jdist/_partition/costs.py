@@ -104,8 +104,6 @@ class AxisCosts:
             work = touched * _IDLE**2 * (option.ins[0] != WHOLE)
         else:
             work = touched * _TOUCH + rule.work if node in self.spread else touched * _IDLE
-        if node.name == "place":
-            return 0
         if option.factor is not None and node.name != "output":
             before = math.prod(k for k, factor in cuts if factor == option.factor)
             n = max(

@@ -105,7 +105,7 @@ def check_reached(node: Node, scope: Scope, kind: str, axes: Axes) -> None:
     """Every device of a collective must reach it; and for a permute, every device of the mesh."""
     if scope.diverges & set(axes) or (scope.diverges and kind.endswith("permute")):
         raise node.error(
-            f"spmdize: a {kind} over {axes} stands in a branch or loop that devices along "
+            f"spmdize: a collective, {kind} over {axes}, stands in a branch or loop that devices along "
             f"{sorted(scope.diverges)} may not all enter, where it would hang. Move it out. If it is the gradient "
             "of a whole array that the branch uses, pass in jdist.to_local of that array instead."
         )

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from jax.extend import source_info_util
-
 from jdist._layout.grid import Axes, Grid, Shape
 from jdist._layout.layout import Layout
 from jdist._layout.meshes import Home
 from jdist._partition.rules.rule import Option, Rule
+from jdist._partition.sources import line_of
 
 NO_AXES: frozenset[str] = frozenset()
 
@@ -73,7 +72,6 @@ class Node:
     needs: list[Layout] = field(default_factory=list)  # The layout of each operand.
     fixed: bool = False  # Whether `needs` and its results' layouts are given, rather than chosen.
     forced: dict[str, Option] = field(default_factory=dict)
-    hint: Layout | None = None  # It starts a proposal, and binds nothing.
     home: Home = ()
     cuts: dict[Any, Axes] = field(default_factory=dict)  # The axes chosen for each factor.
     control: "Node | None" = None  # Of a link.
@@ -108,7 +106,7 @@ class Node:
 
     @property
     def line(self) -> str:
-        return source_info_util.summarize(self.source) if self.source else ""
+        return line_of(self.source)
 
     @property
     def is_backward(self) -> bool:
@@ -128,6 +126,7 @@ class Graph:
     inputs: list[Node]
     outputs: list[Node]
     saves_memory: bool = False  # Whether the user asked for that, with jax.checkpoint.
+    hints: list[tuple[Value, Layout]] = field(default_factory=list)  # They start proposals, and bind nothing.
 
     def index_uses(self) -> None:
         for node in self.nodes:

@@ -4,14 +4,13 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from jax.extend import source_info_util
 from jax.extend.core import Literal, jaxprs_in_params
 
 from jdist._compat import opened
 from jdist._layout.grid import Grid
+from jdist._partition.sources import line_of
 from jdist._reshard.blocks import nbytes
 from jdist._reshard.collective import Collective, received
-from jdist._reshard.wire import sum_together
 
 _KINDS = {
     **dict.fromkeys(("psum", "pmax", "pmin", "pbroadcast"), "all_reduce"),
@@ -36,12 +35,12 @@ def collectives(jaxpr: Any, grid: Grid) -> Iterator[Collective]:
             devices = len(groups[0]) if groups else grid.size(axes)
             size = sum(map(_bytes, eqn.invars))
             if devices > 1 and size:
-                yield Collective(kind, axes, received(kind, size, devices), source_info_util.summarize(eqn.source_info))
+                yield Collective(kind, axes, received(kind, size, devices), line_of(eqn.source_info))
         trips = eqn.params["length"] if eqn.primitive.name == "scan" else 1
         for inner in jaxprs_in_params(eqn.params):
             within = list(collectives(inner, grid))
-            if within and eqn.params.get("name") == sum_together.__name__:
-                source = source_info_util.summarize(eqn.source_info)
+            if within and eqn.params.get("name") == "sum_together":
+                source = line_of(eqn.source_info)
                 within = [dataclasses.replace(within[0], bytes=sum(c.bytes for c in within), source=source)]
             for found in within:
                 yield dataclasses.replace(found, bytes=found.bytes * trips, trips=found.trips * trips)

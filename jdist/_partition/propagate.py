@@ -102,12 +102,14 @@ class _AxisSearch:
         """The options next to what the user placed, in program order."""
         for node in self.graph.nodes:
             option = self.costs.chosen[node]
-            states = option.outs + option.ins if node.hint is None else (state_in(node.hint, self.axis),)
-            for value, state in zip(node.outs + node.ins, states, strict=False):
+            for value, state in zip(node.outs + node.ins, option.outs + option.ins, strict=True):
                 if state >= 0:
                     yield from self.neighbours(value, state)
                 elif state <= OWED and node.name == "place" and node.params["kind"] in ("produce", "use"):
                     yield from self.reductions_behind(value)
+        for value, layout in self.graph.hints:
+            if (dim := layout.dim_of(self.axis)) is not None:
+                yield from self.neighbours(value, dim)
 
     def reductions_behind(self, value: Value) -> Iterator[Start]:
         """The options that would make `value` Partial."""

@@ -77,7 +77,7 @@ class Schedule:
         if axes and node.name not in ("axis_index", "psum_invariant"):
             self._check(node, node.scope, "permute" if node.name == "ppermute" else node.name, axes, asked=True)
         elif axes := self.own_collective_axes(node):
-            self._check(node, node.scope, f"collective for {node.name}", axes, node.asked)
+            self._check(node, node.scope, f"within {node.name}", axes, node.asked)
 
     def own_collective_axes(self, node: Node) -> Axes:
         """The axes along which the op's own lowering communicates."""
@@ -96,8 +96,8 @@ class Schedule:
         check_reached(node, scope, kind, axes)
         if self.strict and not asked:
             raise node.error(
-                f"spmdize(strict=True): the program needs a {kind} over {axes} that no jdist call asked for. "
-                "Ask for it with jdist.redistribute, or change the placements so that it is not needed."
+                f"spmdize(strict=True): the program needs a collective, {kind} over {axes}, that no jdist call "
+                "asked for. Ask for it with jdist.redistribute, or change the placements so that it is not needed."
             )
 
     def ordered(self, nodes: Sequence[Node]) -> list[Node]:

@@ -1,20 +1,18 @@
 """Tracing a whole-array function inside a `shard_map` body, where JAX's types tell blocks from whole arrays."""
 
 import contextvars
-import functools
-import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-from jax.extend import source_info_util
 
 from jdist._layout.grid import AnyMesh, Grid, Shape
 from jdist._layout.layout import Layout
 from jdist._layout.meshes import auto_twin, typed_by
 from jdist._layout.parse import parse
+from jdist._partition.sources import hide_own_frames
 
 
 class IdentityMap:
@@ -87,12 +85,6 @@ _WAYS_OUT = {
 }
 
 
-@functools.cache
-def _hide_own_frames() -> None:
-    for name in ("_layout", "_reshard", "_partition", "_surface", "testing.py"):
-        source_info_util.register_exclusion(os.path.join(os.path.dirname(os.path.dirname(__file__)), name))
-
-
 def in_body(mesh: AnyMesh, thunk: Callable[[], Any], check_vma: bool = True) -> Any:
     """Calls `thunk` as if inside a `shard_map` over `mesh`. Nothing runs, and the mesh needs no devices."""
     abstract, results = auto_twin(mesh).abstract_mesh, []
@@ -106,7 +98,7 @@ def in_body(mesh: AnyMesh, thunk: Callable[[], Any], check_vma: bool = True) -> 
 
 def trace(fn: Callable[..., Sequence[Any]], mesh: AnyMesh, avals: Sequence[Any]) -> Any:
     """The closed jaxpr of `fn`, which takes and returns flat arrays."""
-    _hide_own_frames()
+    hide_own_frames()
     token = _current.set(Tracing(mesh, Grid.of(mesh)))
     try:
         return in_body(mesh, lambda: jax.make_jaxpr(lambda *args: fn(*args))(*avals))

@@ -176,7 +176,7 @@ class _Search:
             if first == last or last == dst:
                 return
         for target in dict.fromkeys((last, dst)):
-            moves = [(rounds,)] if (rounds := self._exchange(src, target)) else []
+            moves: list[Steps] = [(rounds,)] if (rounds := self._exchange(src, target)) else []
             moves += [(*start, self._leg(first, target))] if nested(first, target, self.grid) else []
             yield from (move + finish for move in moves for finish in self.gathers(target, dst))
         if not nested(first, dst, self.grid):

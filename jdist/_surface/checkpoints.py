@@ -155,7 +155,7 @@ def _check_tree(named: list[tuple[str, Any]], entries: dict[str, Any], path: Any
 def _restore_args(like: Any, where: str) -> Any:
     ocp, tensor = _orbax(), as_dtensor(like, where)
     if tensor is None:
-        return ocp.ArrayRestoreArgs(sharding=_one_device(), global_shape=_data_shape(like, like.shape), strict=False)
+        return ocp.RestoreArgs(restore_type=np.ndarray)
     if not isinstance(tensor.mesh, Mesh):
         raise ValueError(f"like{where.removeprefix('tree')}: its mesh has no devices. Place the shapes on a real Mesh.")
     mesh, layout = _shared(tensor)
@@ -163,12 +163,6 @@ def _restore_args(like: Any, where: str) -> Any:
     return ocp.ArrayRestoreArgs(
         sharding=NamedSharding(auto_twin(mesh), layout.spec()), global_shape=shape, strict=False
     )
-
-
-def _one_device() -> Any:
-    """One device of each process."""
-    firsts = {device.process_index: device for device in reversed(jax.devices())}
-    return NamedSharding(Mesh(np.array([firsts[p] for p in sorted(firsts)]), ("hosts",)), jax.P())
 
 
 def _data_shape(like: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -188,7 +182,7 @@ def _restored(like: Any, entry: dict[str, Any], arrays: dict[str, Any], where: s
         return empty if tensor is None else distribute_as(empty, like)
     data = arrays[entry["array"]]
     if tensor is None:
-        data = np.asarray(data.addressable_data(0))
+        data = np.asarray(data[tuple(map(slice, like.shape))])
         return (
             as_keys(data, like.dtype)
             if is_key(like.dtype)

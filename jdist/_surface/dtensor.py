@@ -12,6 +12,7 @@ from jdist._layout.layout import Layout
 from jdist._layout.meshes import storage_mesh
 from jdist._layout.storage import retyped
 from jdist._partition import tracing
+from jdist._surface.arguments import data_of
 from jdist._surface.composing import compose
 from jdist._surface.entering import entered
 from jdist._surface.hosting import has_values, unhosted
@@ -20,6 +21,7 @@ from jdist._surface.pictures import visualize
 from jdist._surface.resharding import reshard
 from jdist._surface.spmdize import eager
 from jdist._surface.stored import Stored
+from jdist._surface.trees import Static
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -60,6 +62,17 @@ class DTensor(Stored, Operators):
         x = unhosted(self) if has_values(self._storage) else self
         return [block for _, _, block in host_blocks(x._on_devices("blocks"), x.shape, x._layout)]
 
+    def __getitem__(self, index: Any) -> Any:
+        # A mask decides the result's shape, so it is read here, as eager JAX does.
+        entries = index if isinstance(index, tuple) else (index,)
+        masks = [getattr(e, "dtype", None) == np.bool_ and e.ndim > 0 and has_values(data_of(e)) for e in entries]
+        if not any(masks):
+            return super().__getitem__(index)
+        read = [
+            Static((e.shape, np.asarray(e).tobytes())) if mask else e for e, mask in zip(entries, masks, strict=True)
+        ]
+        return self._apply(_masked, read)
+
     def block_until_ready(self) -> "DTensor":
         jax.block_until_ready(self._storage)
         return self
@@ -96,6 +109,10 @@ class DTensor(Stored, Operators):
 
     def _repr_html_(self) -> str:
         return visualize(self).svg()
+
+
+def _masked(x: jax.Array, index: list[Any]) -> jax.Array:
+    return x[tuple(np.frombuffer(e.value[1], bool).reshape(e.value[0]) if isinstance(e, Static) else e for e in index)]
 
 
 Stored.public = DTensor

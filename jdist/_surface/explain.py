@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import os
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -77,13 +79,8 @@ class Report:
 
 
 def _short(source: str) -> str:
-    """`file.py:12 (function)`, from a full path and a column."""
-    place, _, function = source.rpartition(" (")
-    return (
-        f"{place.replace(chr(92), '/').rpartition('/')[2].rpartition(':')[0]} ({function.rpartition('.')[2]}"
-        if place
-        else source
-    )
+    """Without the file's folder, or the scopes around the function."""
+    return re.sub(r"\(.*\.(?=[^.]*\)$)", "(", os.path.basename(source))
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:

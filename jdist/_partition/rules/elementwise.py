@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from jdist._layout.grid import Shape
 from jdist._partition.rules.registry import rule
@@ -38,14 +39,23 @@ def _additive(op: Op) -> Rule:
     return pointwise(op, (tuple(range(len(op.ins))),))
 
 
+def _scales(op: Op) -> bool:
+    """Whether scaling each term is scaling their sum: not if terms soon overflow, as in float16, or by infinity."""
+    dtype = op.outs[0].dtype
+    narrow = jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).maxexp < 64
+    return not narrow and all(v.dtype == dtype and (v.literal is None or np.isfinite(v.literal).all()) for v in op.ins)
+
+
 @rule("mul")
 def _mul(op: Op) -> Rule:
-    return pointwise(op, ((0,), (1,)) if op.ins[0].dtype == op.ins[1].dtype == op.outs[0].dtype else ())
+    return pointwise(op, ((0,), (1,)) if _scales(op) else ())
 
 
 @rule("div")
 def _div(op: Op) -> Rule:
-    return pointwise(op, ((0,),) if jnp.issubdtype(op.outs[0].dtype, jnp.inexact) else ())
+    return pointwise(
+        op, ((0,),) if _scales(op) and jnp.issubdtype(op.outs[0].dtype, jnp.inexact) and op.ins[1].literal != 0 else ()
+    )
 
 
 @rule("select_n")
