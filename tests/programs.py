@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import operator
 import sys
 import traceback
 from unittest import mock
@@ -321,6 +322,12 @@ def whims(seed):
     )
 
 
+def in_a_batch(fn, args):
+    """`fn(args)`, as one member of a `vmap` over the first of them."""
+    batch = jax.tree.map(lambda x: jnp.stack([-x, x]), args[0])
+    return jax.tree.map(lambda y: y[1], jax.vmap(lambda x: fn([x, *args[1:]]))(batch))
+
+
 class NoOracleError(Exception):
     """JAX itself fails on this program, on one device."""
 
@@ -347,7 +354,7 @@ def check_program(seed):
     except (TypeError, jax.errors.JaxRuntimeError) as error:
         raise NoOracleError from error
     with whims(seed) if seed % 2 else contextlib.nullcontext():
-        actual = jdist.spmdize(both)(placed)
+        actual = (in_a_batch if seed % 5 == 4 else operator.call)(jdist.spmdize(both), placed)
     scale = max(1, *(float(np.abs(x).max(initial=0)) for x in jax.tree.leaves(expected)))
     assert math.isfinite(scale)
     jdist.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4 * scale)

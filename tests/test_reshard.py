@@ -30,6 +30,15 @@ def test_every_pair(mesh, shape, first):
     check_many(normal(*shape), mesh, [(src, dst) for src in forms if src[0] == first for dst in forms])
 
 
+@pytest.mark.parametrize("shape", [(8, 16), (5, 13), (256, 256)], ids=str)
+def test_under_two_vmaps(mesh, shape):
+    whole, targets = normal(2, 3, *shape), [list(form) for form in itertools.product([R, P, S0, S1], repeat=2)]
+    x = hostile(whole, mesh, [S2, S2])
+    fn = jdist.spmdize(lambda xs: [jdist.redistribute(x, dst) for x, dst in zip(xs, targets, strict=True)])
+    for out in jax.vmap(jax.vmap(fn))([x] * len(targets)):
+        check(out, whole)
+
+
 @pytest.mark.parametrize(
     ("op", "sizes"),
     [("sum", (2, 2, 2)), ("sum", (2, 1, 3)), ("max", (2, 2, 2)), ("prod", (1, 3, 2)), ("avg", (2, 2, 2))],
@@ -76,6 +85,15 @@ def test_plan_is_what_xla_compiles(mesh, seed):
 )
 def test_native_collectives_where_they_are_best(mesh, src, dst, expected):
     assert [(c.kind, c.axes, c.bytes) for c in jdist.plan((64, 64), "float32", mesh, src, dst).collectives] == expected
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+def test_tiles_are_joined_by_a_branch_only_on_cpu(mesh, platform):
+    x = jdist.distribute(jax.ShapeDtypeStruct((512, 512), "float32"), mesh, [S0, S0])
+    traced = jax.jit(lambda x: jdist.redistribute(x, [S1, R])).trace(x)
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert "collective_permute" in text
+    assert ("concatenate" in text) == (platform == "cpu")
 
 
 def test_nothing_on_an_axis_of_size_one():

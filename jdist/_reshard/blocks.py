@@ -134,3 +134,17 @@ def fold(tiles: Array, counts: Sequence[int]) -> Array:
     tile, ndim = tiles.shape[1:], len(counts)
     x = tiles.reshape(*counts, *tile).transpose([i for d in range(ndim) for i in (d, ndim + d)])
     return x.reshape([k * n for k, n in zip(counts, tile, strict=True)])
+
+
+def cut(x: Array, counts: Sequence[int], tile: Shape) -> list[Array]:
+    """The tiles of `unfold`, each an array of its own."""
+    x = resize(x, np.multiply(counts, tile).tolist())
+    corners = (np.multiply(index, tile) for index in np.ndindex(*counts))
+    return [lax.slice(x, corner.tolist(), (corner + tile).tolist()) for corner in corners]
+
+
+def join(tiles: Sequence[Array], counts: Sequence[int]) -> Array:
+    """The inverse of `cut`."""
+    for d, k in reversed(list(enumerate(counts))):
+        tiles = [lax.concatenate(tiles[i : i + k], d) for i in range(0, len(tiles), k)]
+    return tiles[0]

@@ -1,5 +1,6 @@
 """Any boxes to any boxes, in rounds of one permute each. A device receives only what it lacks."""
 
+import functools
 import math
 from collections import defaultdict
 from dataclasses import dataclass
@@ -17,8 +18,9 @@ from jdist._reshard.steps import Send, Step
 
 # A tile joins a round if it makes that round's buffer no more than this much larger.
 _SLACK = 1.1
-# Up to this many equal tiles in a row are put in place by one pass that selects among them.
-_MOST_SELECTED = 4
+# On CPU, up to this many equal tiles in a row are joined in one pass, by a branch for each order that they come in.
+# Elsewhere a branch would make the device wait for the host.
+_MOST_JOINED = 8
 
 
 @dataclass(frozen=True)
@@ -80,13 +82,16 @@ def exchange(
     rounds = min(schedules, key=lambda rounds: (sum(sizes(rounds)), len(sizes(rounds)), len(rounds)))
 
     def run(x: Array) -> Array:
+        def pasted(pieces: list[Array]) -> Array:
+            out = blocks.full(block, fill, x.dtype)
+            for tiles, piece in zip(rounds, pieces, strict=True):
+                out = _pasted(tiles, piece, x.shape, out, axes, devices)
+            return out
+
         pieces = [_sent(tiles, x, axes, devices) for tiles in rounds]
-        if 1 < len(rounds) <= _MOST_SELECTED and _form_a_row(rounds, block, devices):
-            return _selected(rounds, pieces, block, axes)
-        out = blocks.full(block, fill, x.dtype)
-        for tiles, piece in zip(rounds, pieces, strict=True):
-            out = _pasted(tiles, piece, x.shape, out, axes, devices)
-        return out
+        if 1 < len(rounds) <= _MOST_JOINED and _form_a_row(rounds, block, devices):
+            return lax.platform_dependent(pieces, cpu=functools.partial(_joined, rounds, block, axes), default=pasted)
+        return pasted(pieces)
 
     sends = tuple(Send("permute", axes, size, devices) for size in sizes(rounds))
     buffers = (
@@ -130,19 +135,39 @@ def _rounds(tiles: Tiles, devices: int, most: float) -> list[Tiles] | None:
     while len(tiles):
         if len(rounds) + max(np.bincount(tiles.sender).max(), np.bincount(tiles.receiver).max()) > most:
             return None
-        sizes = tiles.extent.prod(1)
-        fits = np.maximum(tiles.extent, tiles.extent[sizes.argmax()]).prod(1) <= _SLACK * sizes.max()
-        chosen = np.zeros(len(tiles), bool)
-        for share in (0.9, 0.45, 0):
-            free = ~np.isin(tiles.sender, tiles.sender[chosen]) & ~np.isin(tiles.receiver, tiles.receiver[chosen])
-            open_ = np.flatnonzero(fits & free & (sizes >= share * sizes.max()))
-            if len(open_):
-                pairs = tiles.sender[open_].astype(np.int32), tiles.receiver[open_].astype(np.int32)
-                graph = csr_array((np.ones(len(open_), bool), pairs), shape=(devices, devices))
-                chosen[open_] = maximum_bipartite_matching(graph, perm_type="column")[pairs[0]] == pairs[1]
+        chosen = _repeat(tiles, rounds[-1], devices) if rounds else None
+        if chosen is None:
+            chosen = _largest(tiles, devices)
         rounds.append(tiles[chosen])
         tiles = tiles[~chosen]
     return rounds
+
+
+def _largest(tiles: Tiles, devices: int) -> np.ndarray:
+    sizes = tiles.extent.prod(1)
+    fits = np.maximum(tiles.extent, tiles.extent[sizes.argmax()]).prod(1) <= _SLACK * sizes.max()
+    chosen = np.zeros(len(tiles), bool)
+    for share in (0.9, 0.45, 0):
+        free = ~np.isin(tiles.sender, tiles.sender[chosen]) & ~np.isin(tiles.receiver, tiles.receiver[chosen])
+        chosen |= _matching(tiles, fits & free & (sizes >= share * sizes.max()), devices)
+    return chosen
+
+
+def _repeat(tiles: Tiles, last: Tiles, devices: int) -> np.ndarray | None:
+    """A full round in which each device sends on the tile that it cut out for the `last`, if there is one."""
+    if len(last) < devices or (tiles.extent != last.shape).any():
+        return None
+    chosen = _matching(tiles, (tiles.src == last.src[np.argsort(last.sender)[tiles.sender]]).all(1), devices)
+    return chosen if chosen.sum() == devices else None
+
+
+def _matching(tiles: Tiles, among: np.ndarray, devices: int) -> np.ndarray:
+    """As many tiles as can go at once."""
+    if not among.any():
+        return among
+    pairs = tiles.sender[among].astype(np.int32), tiles.receiver[among].astype(np.int32)
+    graph = csr_array((np.ones(len(pairs[0]), bool), pairs), shape=(devices, devices))
+    return among & (maximum_bipartite_matching(graph, perm_type="column")[tiles.sender] == tiles.receiver)
 
 
 def _mine(owners: np.ndarray, column: np.ndarray, axes: Axes, devices: int) -> Any:
@@ -169,12 +194,14 @@ def _form_a_row(rounds: list[Tiles], block: Shape, devices: int) -> bool:
     return alike and any(blocks.replaced(shape, d, n * len(rounds)) == block for d, n in enumerate(shape))
 
 
-def _selected(rounds: list[Tiles], pieces: list[Array], block: Shape, axes: Axes) -> Array:
-    shape, round_of = rounds[0].shape, np.zeros((len(rounds), len(rounds[0])), int)
+def _joined(rounds: list[Tiles], block: Shape, axes: Axes, pieces: list[Array]) -> Array:
+    shape, round_of = rounds[0].shape, np.zeros((len(rounds[0]), len(rounds)), int)
     dim = int(np.argmax(np.subtract(block, shape)))
     for i, tiles in enumerate(rounds):
-        round_of[tiles.dst[:, dim] // shape[dim], tiles.receiver] = i
-    return lax.concatenate([lax.select_n(blocks.lookup(slot, axes), *pieces) for slot in round_of], dim)
+        round_of[tiles.receiver, tiles.dst[:, dim] // shape[dim]] = i
+    orders, mine = np.unique(round_of, axis=0, return_inverse=True)
+    joins = [lambda pieces, order=order: lax.concatenate([pieces[i] for i in order], dim) for order in orders]
+    return lax.switch(blocks.lookup(mine, axes), joins, pieces)
 
 
 def _pasted(tiles: Tiles, piece: Array, source: Shape, out: Array, axes: Axes, devices: int) -> Array:

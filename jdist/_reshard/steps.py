@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jdist._layout.grid import Axes, Grid, Shape, ceil_div
 from jdist._layout.layout import Dims, flat
 from jdist._reshard import blocks, wire
+
+# Slices and concatenations run a third faster than transposes, but the program grows with their number.
+_FEW_TILES = 8
 
 
 @dataclass(frozen=True)
@@ -80,14 +83,20 @@ def all_to_all(split: Dims, concat: Dims, grid: Grid, before: Shape, block: Shap
     axes, leaving = flat(split), flat(concat)
     tile = tuple(new if cut else old for cut, old, new in zip(split, before, block, strict=True))
 
-    def run(x: Array) -> Array:
+    def tile_by_tile(x: Array) -> Array:
+        tiles = blocks.cut(x, _counts(split, grid), tile)
+        got = wire.all_to_all(lax.concatenate([tiles[i] for i in grid.positions(axes, leaving)], 0), leaving)
+        tiles = blocks.cut(got, blocks.replaced([1] * x.ndim, 0, len(tiles)), tile)
+        return blocks.resize(blocks.join(tiles, _counts(concat, grid)), block)
+
+    def transposed(x: Array) -> Array:
         tiles = wire.all_to_all(blocks.unfold(x, _counts(split, grid), tile), axes)
         if axes != leaving:
             tiles = tiles.reshape(*[grid.size((a,)) for a in axes], *tile)
             tiles = jnp.moveaxis(tiles, [axes.index(a) for a in leaving], range(len(axes))).reshape(-1, *tile)
         return blocks.resize(blocks.fold(tiles, _counts(concat, grid)), block)
 
-    size = grid.size(axes) * math.prod(tile)
+    size, run = grid.size(axes) * math.prod(tile), tile_by_tile if grid.size(axes) <= _FEW_TILES else transposed
     return Step("all_to_all", axes, block, run, (Send("all_to_all", axes, size, grid.size(axes)),), (size, size))
 
 

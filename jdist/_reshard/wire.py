@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 from jdist._layout.grid import Axes
 from jdist._layout.hosts import is_key
@@ -27,8 +28,18 @@ def all_gather(x: Array, axes: Axes, dim: int | None = None) -> Array:
     return _as_bits(lambda x: lax.all_gather(x, axes, axis=dim or 0, tiled=dim is not None), x)
 
 
-def all_to_all(x: Array, axes: Axes, split: int = 0, concat: int = 0, groups: Any = None) -> Array:
-    return _as_bits(lambda x: lax.all_to_all(x, axes, split, concat, tiled=True, axis_index_groups=groups), x)
+def all_to_all(x: Array, axes: Axes, groups: Any = None) -> Array:
+    """Swaps equal parts of the first dim."""
+
+    def swap(x: Array) -> Array:
+        return lax.all_to_all(x, axes, 0, 0, tiled=True, axis_index_groups=groups)
+
+    if groups is None:
+        return _as_bits(swap, x)
+    # Not every JAX can batch an all-to-all that has groups.
+    grouped = custom_vmap(swap)
+    grouped.def_vmap(lambda _size, _batched, x: (grouped(x.swapaxes(0, 1)).swapaxes(0, 1), True))
+    return _as_bits(grouped, x)
 
 
 def permute(x: Array, axes: Axes, pairs: Sequence[tuple[int, int]]) -> Array:

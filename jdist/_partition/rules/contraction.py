@@ -3,6 +3,7 @@
 import math
 
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 from jdist._partition.rules.elementwise import leading_dims
 from jdist._partition.rules.registry import rule
@@ -41,8 +42,12 @@ def _vectors(op: Op) -> Rule:
     return leading_dims(op, op.ins[0].ndim - 1, padding=0)
 
 
+@custom_vmap
 def _row_major(x: Array) -> Array:
     return lax.optimization_barrier(x.reshape(-1)).reshape(x.shape)
+
+
+_row_major.def_vmap(lambda _size, _batched, x: (_row_major(x), True))
 
 
 @rule("fft")
