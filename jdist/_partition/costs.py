@@ -21,6 +21,8 @@ _IDLE = 1 / 4096
 _LATENCY, _SEPARATE = 4, 1 / 8
 # A small leaning against owing without need, as a share of the value's size.
 _OWING = 1 / 256
+# XLA transposes once before a sum, but after it once for each user, so a tie goes to the first.
+_BEFORE_THE_SUM = 15 / 16
 _UNASKED_WHEN_STRICT = 1000
 
 
@@ -104,6 +106,8 @@ class AxisCosts:
             work = touched * _IDLE**2 * (option.ins[0] != WHOLE)
         else:
             work = touched * _TOUCH + rule.work if node in self.spread else touched * _IDLE
+        if node.name == "transpose" and option.ins[0] == OWED:
+            work *= _BEFORE_THE_SUM
         if option.factor is not None and node.name != "output":
             before = math.prod(k for k, factor in cuts if factor == option.factor)
             n = max(
