@@ -150,15 +150,23 @@ def test_plans_stay_small_on_large_meshes(sizes):
         assert plan.peak_bytes <= 4 * plan.block_bytes, plan
 
 
+@pytest.mark.parametrize("dst", [[R, R], [S1, R], [S0, R]], ids=str)
+def test_padding_is_not_gathered_on_large_meshes(dst):
+    plan = jdist.plan((50257, 768), "float32", AbstractMesh((64, 64), ("a", "b")), [S1, S1], dst)
+    assert plan.bytes <= 1.5 * plan.block_bytes, plan
+
+
 def test_values_on_64_devices():
     script = """
 import jax, numpy as np
 jax.config.update("jax_num_cpu_devices", 64)
-from tests.test_reshard import check_many, make_mesh, normal, random_placements
+from tests.test_reshard import R, S0, S1, check_many, make_mesh, normal, random_placements
 rng = np.random.default_rng(0)
 meshes = make_mesh(a=4, b=16), make_mesh(a=4, b=4, c=4), make_mesh(a=3, b=20)
 for mesh, shape in zip(meshes, [(64, 64), (70, 9, 21), (67, 45)]):
     check_many(normal(*shape), mesh, [[random_placements(rng, mesh, len(shape)) for _ in "sd"] for _ in range(12)])
+check_many(normal(300, 9), meshes[0], [([S1, S1], dst) for dst in ([R, R], [S1, R], [S0, R])])
+check_many(normal(250, 250), make_mesh(a=9, b=7), [([S0, S1], [S1, S0]), ([S0, S0], [S0, R]), ([R, S0], [S0, S0])])
 """
     run_python("-c", script)
 

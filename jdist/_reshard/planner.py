@@ -169,6 +169,18 @@ class _Search:
 
     def moves(self, src: Dims, dst: Dims) -> Iterator[Steps]:
         first = self.extended(src, dst, set(flat(dst)) - set(flat(src)))
+        yield from self._direct(src, first, dst)
+        if not nested(first, dst, self.grid) or (first != dst and self._is_mostly_padding(first)):
+            for stop in self._stopovers(first, dst):
+                if stop not in (first, dst):
+                    yield (*self.sliced(src, first), self._leg(first, stop), self._leg(stop, dst))
+
+    def _is_mostly_padding(self, dims: Dims) -> bool:
+        """Collectives move padding too, so on a large mesh it pays to cut the array more evenly first."""
+        devices = self.grid.size(flat(dims))
+        return devices >= _LARGE_MESH and math.prod(self.block(dims)) * devices > 1.5 * math.prod(self.shape)
+
+    def _direct(self, src: Dims, first: Dims, dst: Dims) -> Iterator[Steps]:
         last = self.extended(dst, first, set(flat(first)) - set(flat(dst)))
         start, native = self.sliced(src, first), self._all_to_all(first, last) if first != last else None
         if first == last or native:
@@ -179,9 +191,6 @@ class _Search:
             moves: list[Steps] = [(rounds,)] if (rounds := self._exchange(src, target)) else []
             moves += [(*start, self._leg(first, target))] if nested(first, target, self.grid) else []
             yield from (move + finish for move in moves for finish in self.gathers(target, dst))
-        if not nested(first, dst, self.grid):
-            for stop in self._stopovers(first, dst):
-                yield (*start, self._leg(first, stop), self._leg(stop, dst))
 
     def _leg(self, src: Dims, dst: Dims) -> Step:
         return self._all_to_all(src, dst) or route(self.shape, src, dst, self.grid)
@@ -207,7 +216,7 @@ class _Search:
         return nested(src, tuple(stop), self.grid) and nested(tuple(stop), dst, self.grid)
 
     def _stopovers(self, src: Dims, dst: Dims) -> list[Dims]:
-        """Layouts that nest with both ends, which do not nest with each other. All axes on one dim always does."""
+        """Layouts that nest with both ends. All axes on one dim always does."""
         axes = self.grid.ordered(flat(src) + flat(dst))
         dims = sorted(range(len(src)), key=lambda d: -self.shape[d])[:_SHORTLIST]
         choices = [(d,) * len(axes) for d in dims] + [*itertools.islice(itertools.product(dims, repeat=len(axes)), 256)]

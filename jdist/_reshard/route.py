@@ -17,7 +17,11 @@ from jax import Array
 from jdist._layout.grid import Axes, Grid, Shape, ceil_div
 from jdist._layout.layout import Dims, block_shape, flat
 from jdist._reshard import blocks, wire
+from jdist._reshard.collective import received
 from jdist._reshard.steps import Send, Step
+
+# The shares of a coarse block by which the edges of uneven blocks may drift and still be met by a halo. Each is tried.
+_DRIFTS = (0.25, 0.9)
 
 
 @dataclass(frozen=True)
@@ -37,13 +41,13 @@ class _Nesting:
     halo: int
 
     @staticmethod
-    def of(n: int, axes: Axes, fine_count: int, grid: Grid) -> "_Nesting":
+    def of(n: int, axes: Axes, fine_count: int, grid: Grid, drift: float) -> "_Nesting":
         count = grid.size(axes)
         coarse, fine, ratio = ceil_div(n, count), ceil_div(n, fine_count), fine_count // count
         filled = np.arange(ceil_div(n, fine))
         owner, first = filled * fine // coarse, -(-np.arange(count) * coarse // fine)
-        if (count - 1) * (ratio * fine - coarse) <= coarse / 4:
-            # The edges drift so little that a wider halo is cheaper than the permute that other slots would need.
+        if (count - 1) * (ratio * fine - coarse) <= drift * coarse:
+            # A wider halo, in place of the permute that other slots would need.
             owner, first = filled // ratio, np.arange(count) * ratio
         slot = owner * ratio + filled - first[owner]
         slot = np.concatenate([slot, np.setdiff1d(np.arange(fine_count), slot, assume_unique=True)])
@@ -79,12 +83,18 @@ def nested(src: Dims, dst: Dims, grid: Grid) -> bool:
 
 
 def route(shape: Shape, src: Dims, dst: Dims, grid: Grid) -> Step:
+    even = not any(n % max(grid.size(s), grid.size(t)) for n, s, t in zip(shape, src, dst, strict=True))
+    routes = (_route(shape, src, dst, grid, drift) for drift in _DRIFTS[: 1 if even else None])
+    return min(routes, key=lambda step: sum(received(s.kind, s.size, s.devices) for s in step.sends))
+
+
+def _route(shape: Shape, src: Dims, dst: Dims, grid: Grid, drift: float) -> Step:
     axes = grid.ordered(flat(src) + flat(dst))
     devices = grid.size(axes)
     split = [max(1, grid.size(t) // grid.size(s)) for s, t in zip(src, dst, strict=True)]
     merge = [max(1, grid.size(s) // grid.size(t)) for s, t in zip(src, dst, strict=True)]
     nestings = [
-        _Nesting.of(n, min(s, t, key=grid.size), max(grid.size(s), grid.size(t)), grid)
+        _Nesting.of(n, min(s, t, key=grid.size), max(grid.size(s), grid.size(t)), grid, drift)
         for n, s, t in zip(shape, src, dst, strict=True)
     ]
 
