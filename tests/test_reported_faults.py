@@ -158,9 +158,11 @@ def test_random_numbers(mesh, shape, placements):  # pytorch/pytorch 168058
     def draw(key):
         return jax.random.normal(key, shape)
 
-    np.testing.assert_array_equal(
-        jdist.spmdize(draw, mesh=mesh, out_placements=placements)(jax.random.key(1)), draw(jax.random.key(1))
-    )
+    def optimized(fn):
+        """At the suite's level of 0, LLVM fuses multiply-adds in some loops and not in others."""
+        return jax.jit(fn, compiler_options={"xla_backend_optimization_level": 3})(jax.random.key(1))
+
+    np.testing.assert_array_equal(optimized(jdist.spmdize(draw, mesh=mesh, out_placements=placements)), optimized(draw))
 
 
 @pytest.mark.parametrize("sizes", [(1, 2), (2, 1), (1, 1)])

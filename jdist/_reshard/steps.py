@@ -85,9 +85,9 @@ def all_to_all(split: Dims, concat: Dims, grid: Grid, before: Shape, block: Shap
 
     def tile_by_tile(x: Array) -> Array:
         tiles = blocks.cut(x, _counts(split, grid), tile)
-        got = wire.all_to_all(lax.concatenate([tiles[i] for i in grid.positions(axes, leaving)], 0), leaving)
-        tiles = blocks.cut(got, blocks.replaced([1] * x.ndim, 0, len(tiles)), tile)
-        return blocks.resize(blocks.join(tiles, _counts(concat, grid)), block)
+        # A new dim gives all tiles one layout. Without it XLA can see through one to an array with another, and fail.
+        got = wire.all_to_all(lax.concatenate([tiles[i][None] for i in grid.positions(axes, leaving)], 0), leaving)
+        return blocks.resize(blocks.join([got[i] for i in range(len(tiles))], _counts(concat, grid)), block)
 
     def transposed(x: Array) -> Array:
         tiles = wire.all_to_all(blocks.unfold(x, _counts(split, grid), tile), axes)
