@@ -111,11 +111,41 @@ def test_gradient_of_a_partial_argument_is_not_multiplied(mesh, grad, op):
     check(grad(lambda x: (x**2).sum())(hostile(X, mesh, [Partial(op), S0])), 2 * X)
 
 
-def test_a_product_that_is_used_twice_is_refused_by_plain_grad(pair):
-    x = jdist.distribute(X, pair, [Partial("prod")])
-    check(jdist.grad(lambda x: (x * 2 + x * 3).sum())(x), np.full_like(X, 5))
-    with pytest.raises(ValueError, match="used twice"):
-        jax.grad(lambda x: (x * 2 + x * 3).sum())(x)
+_scaled = jdist.spmdize(lambda x, a: (x**2 * a).sum())
+USED_THRICE = {
+    "operators": lambda x: (x**2).sum() + (2 * x**2).sum(),
+    "jit": lambda x: jax.jit(_scaled)(x, 1.0) + jax.jit(_scaled)(x, 2.0),
+    "vmap": lambda x: jax.vmap(_scaled, (None, 0))(x, jnp.ones(3)).sum(),
+    "scan": lambda x: jax.lax.scan(lambda total, a: (total + _scaled(x, a), None), 0.0, jnp.ones(3))[0],
+    "closed over": lambda x: jdist.spmdize(lambda a: (x**2 * a).sum())(2.0) + _scaled(x, 1.0),
+}
+
+
+@pytest.mark.parametrize("loss", USED_THRICE.values(), ids=USED_THRICE)
+@pytest.mark.parametrize("placements", [[Partial("prod"), S0], [Partial("prod"), R]], ids=str)
+def test_plain_grad_adds_the_gradients_of_a_product(mesh, loss, placements):
+    x = jdist.distribute(X, mesh, placements)
+    check(jax.grad(loss)(x), 6 * X, placements)
+    check(jax.jit(jax.grad(loss))(x), 6 * X, placements)
+    check(jax.grad(lambda x: loss(jdist.redistribute(x, placements)))(jdist.distribute(X, mesh, [S1, R])), 6 * X)
+
+
+@pytest.mark.parametrize("placements", [[Partial("prod"), S0], [Partial("prod"), R]], ids=str)
+def test_gradients_of_a_product_add_up_across_submeshes(mesh, placements):
+    def loss(x):
+        return _scaled(jdist.from_submeshes(jdist.to_submeshes(x, "tp"), mesh, placements), 2.0) + _scaled(x, 1.0)
+
+    check(jax.grad(loss)(jdist.distribute(X, mesh, placements)), 6 * X, placements)
+
+
+def test_grad_of_grad_through_a_product(pair):
+    def twice(fn):
+        return jax.grad(lambda x: jax.grad(fn)(x).sum())
+
+    x = np.array([2.0, 3.0], "f")
+    placed = jdist.distribute(x, pair, [S0])
+    check(twice(lambda x: (from_local(to_local(x), [Partial("prod")]) ** 2).sum())(placed), [42, 32])
+    check(twice(lambda x: (x**3).sum())(jdist.distribute(x, pair, [Partial("prod")])), 6 * x)
 
 
 @each_grad

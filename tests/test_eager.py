@@ -89,3 +89,21 @@ def test_a_thousand_eager_collectives_do_not_hang(mesh):
     for _ in range(500):
         x = jdist.redistribute(jdist.redistribute(x, [S1, S0]), [S0, S1])
     check(x, normal(8, 8))
+
+
+@pytest.mark.parametrize(
+    ("shape", "placements"), [((4, 3), [R, S1]), ((8, 3), [R, S1]), ((2, 2), [P, R])], ids=["square", "oblong", "terms"]
+)
+def test_vmap_never_misreads_padding_or_terms(mesh, shape, placements):
+    x, double = jdist.distribute(normal(*shape), mesh, placements), jdist.spmdize(lambda row: row * 2)
+    for axes in ({"in_axes": -1}, {"out_axes": -1}):
+        for fn in (double, jax.jit(double)):
+            with pytest.raises(ValueError, match="only add or take a leading dim"):
+                jdist.compose(jax.vmap(fn, **axes)(x))
+
+
+def test_vmap_over_any_dim_of_a_plain_array_may_make_dtensors(mesh):
+    def total(column):
+        return (jdist.distribute(column, mesh, [P, S0]) * 2).sum()
+
+    check(jax.vmap(total, in_axes=1)(normal(3, 4)), 2 * normal(3, 4).sum(0))

@@ -48,6 +48,11 @@ def place(x: Array, layout: Layout, kind: str, **params: Any) -> Array:
     return place_p.bind(x, layout=layout, kind=kind, **params)
 
 
+def in_first_term(grad: Array, layout: Layout) -> Array:
+    """`grad`, ready to be stored as `layout`. As a product, it must then have ones in all terms but the first."""
+    return place(grad, layout.owing(()), "result") if layout.op == "prod" else grad
+
+
 def to_block(x: Array, crossing: Crossing, fill: Any = 0, grad_layout: Layout | None = None) -> Array:
     block = _to_block(x, crossing, grad_layout)
     if isinstance(fill, Array):
@@ -69,8 +74,8 @@ def _to_block_backward(crossing: Crossing, grad_layout: Layout | None, _: None, 
     layout, terms = crossing.layout, crossing.grid.size(crossing.layout.partial)
     if terms > 1 and layout.op not in ("sum", "avg"):
         raise ValueError(
-            f"to_local: the terms of a Partial({layout.op!r}) are an arbitrary split and have no gradient. "
-            "Redistribute it to Replicate() first, or use lax.stop_gradient."
+            f"to_local or to_submeshes: the terms of a Partial({layout.op!r}) are an arbitrary split and have no "
+            "gradient. Redistribute it to Replicate() first, or use lax.stop_gradient."
         )
     # Replicas' gradients add up. Terms must all have the same one, which is then the value's.
     grad = from_block(ct * terms if layout.op == "avg" else ct, crossing.with_terms(crossing.replicated), _TERMS_DIFFER)

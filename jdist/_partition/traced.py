@@ -17,6 +17,7 @@ from jdist._layout.layout import Layout
 from jdist._layout.meshes import describe_mesh, same_mesh
 from jdist._layout.parse import layout_of_array
 from jdist._layout.storage import Spec, is_traced
+from jdist._partition.boundary import in_first_term
 from jdist._partition.importer import fingerprint, import_jaxpr
 from jdist._partition.phases import Phases
 from jdist._partition.program import Program, Settings
@@ -83,7 +84,8 @@ class Traced:
                 return pick(outs, used), outs
 
             _, pullback, outs = jax.vjp(of_active, *pick(args[:count], active), has_aux=True)
-            return [*(outs if results else ()), *pullback(list(args[count:]))]
+            grads = zip(pullback(list(args[count:])), pick(program.inputs, active), strict=True)
+            return [*(outs if results else ()), *(in_first_term(grad, spec.known) for grad, spec in grads)]
 
         values = [n.outs[0] for n in program.graph.inputs] + pick([n.ins[0] for n in program.graph.outputs], used)
         weak = [var.aval.weak_type for var in opened(self.closed)[0].invars] + [False] * len(values)

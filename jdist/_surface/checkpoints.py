@@ -192,7 +192,7 @@ def _restored(like: Any, entry: dict[str, Any], arrays: dict[str, Any], where: s
         )
     mesh, layout = _shared(tensor)
     x = Stored.make(as_keys(data, like.dtype) if is_key(like.dtype) else data, mesh, Spec(layout), tensor.shape)
-    if any(x._form.padding):
+    if x._form.sizes:
         # The saved padding need not have been zero.
         x = reshard(eager(_same)(x), where, layout)
     x = distribute(x, tensor.mesh, tensor._layout, memory_kind=tensor.sharding.memory_kind)

@@ -10,7 +10,7 @@ from jdist._layout.grid import AnyMesh, Grid, Shape
 from jdist._layout.layout import Layout
 from jdist._layout.meshes import auto_twin, describe_mesh, home_in, same_mesh
 from jdist._layout.storage import Spec, is_traced, retyped
-from jdist._partition.boundary import Crossing, from_block, split, to_block, vary
+from jdist._partition.boundary import Crossing, from_block, in_first_term, split, to_block, vary
 from jdist._partition.tracing import Tracing
 from jdist._surface.hosting import hosted
 from jdist._surface.stored import Stored, is_stored
@@ -68,7 +68,7 @@ def _from_storage(storage: Array, shape: Shape, spec: Spec, grid: Grid) -> Array
 
 def _to_storage(shape: Shape, spec: Spec, grid: Grid, _: None, ct: Array) -> tuple[Array]:
     # The gradient of a Partial is stored as a Partial, whose value is the true gradient.
-    block = vary(to_block(ct, Crossing(shape, spec.known, grid, grid.names)), grid.names)
+    block = vary(to_block(in_first_term(ct, spec.known), Crossing(shape, spec.known, grid, grid.names)), grid.names)
     return (
         from_block(block.reshape(block.shape + (1,) * len(spec.stacked)), _storage_crossing(shape, spec, grid), ""),
     )

@@ -69,7 +69,8 @@ def _cut_backward(mesh: AnyMesh, layout: Layout, axis: str, _: None, cts: list[A
     if axis not in layout.partial:
         cts = [reshard(ct, "x", layout.owing(())) if layout.op != "sum" else ct for ct in cts]
         owed = Grid.of(mesh).ordered((*cts[0]._layout.partial, axis))
-        return (reshard(glue_eager(cts, mesh, layout.owing(owed), axis), "x", layout),)
+        grad = glue_eager(cts, mesh, layout.owing(owed), axis)
+        return (reshard(reshard(grad, "x", layout.owing(())) if layout.op == "prod" else grad, "x", layout),)
     paid = layout.owing(())
     grad = _glue([reshard(ct, "x", paid) for ct in cts], mesh, paid, axis)
     if len(cts) > 1 and (layout.op not in ("sum", "avg") or not replicas_agree(_concrete(grad), (axis,))):

@@ -125,7 +125,9 @@ class Staged:
         inputs = leaves if all(self.dynamic) else pick(leaves, self.dynamic)
         if self.foreign:
             inputs = [self._on_mesh(x, name) for x, name in zip(inputs, self.names, strict=True)]
-        arrays = [_used(x) if isinstance(x, Stored) else data_of(x) for x in inputs]
+        arrays = [
+            x._operand(n) if isinstance(x, Stored) else data_of(x) for x, n in zip(inputs, self.names, strict=True)
+        ]
         for i in self.unplaced:
             arrays[i] = self.traced.stored(arrays[i], i)
         results = call(self.traced, arrays, self._result_meshes(inputs))
@@ -173,26 +175,3 @@ def ambient_mesh() -> AnyMesh:
         return jax.sharding.get_mesh()
     except ValueError:
         return ambient
-
-
-def _used(x: Stored) -> Any:
-    """JAX adds up the gradients of an array that is used twice, which the terms of a product do not survive."""
-    if x._form.layout.op != "prod" or not is_traced(x._storage):
-        return x._storage
-    x._uses += 1
-    return x._storage if x._uses == 1 else _without_gradient(x._storage)
-
-
-@jax.custom_vjp
-def _without_gradient(storage: Any) -> Any:
-    return storage
-
-
-def _refuse(*_: Any) -> Any:
-    raise ValueError(
-        "jax.grad cannot add the gradients of a Partial('prod') that is used twice. Redistribute it to Replicate() "
-        "once and use that, or take the gradient with jdist.grad."
-    )
-
-
-_without_gradient.defvjp(lambda storage: (storage, None), _refuse)

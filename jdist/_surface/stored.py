@@ -5,61 +5,72 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jdist._layout.batches import ONLY_LEADING_DIMS, batch_first
 from jdist._layout.grid import AnyMesh, Grid, Shape
 from jdist._layout.layout import Layout
 from jdist._layout.meshes import Home, auto_twin, storage_mesh, submesh, with_types
 from jdist._layout.placements import Placement
 from jdist._layout.storage import Spec, is_traced, retyped
 from jdist._partition import tracing
+from jdist._surface.products import with_addable_gradient
 
 
 class Form(NamedTuple):
     """All but the data. Dims count from the end, so that `vmap` and `scan` can add or take whole leading dims.
 
-    `mesh` is the one that stores the array. `layout` starts at the first cut dim, and `padding` goes with it.
+    `mesh` is the one that stores the array. `layout` starts at the first cut dim, and `sizes`, which are global, at the
+    first padded one.
     """
 
     mesh: AnyMesh
     layout: Layout
-    padding: Shape
+    sizes: Shape
     home: Home = ()
 
     @staticmethod
     @functools.lru_cache(maxsize=4096)
     def of(mesh: AnyMesh, spec: Spec, shape: Shape) -> "Form":
         layout, padded = spec.known, spec.known.padded(shape, Grid.of(mesh))
-        first = next((d for d, axes in enumerate(layout.dims) if axes), len(shape))
-        padding = tuple(p - n for p, n in zip(padded[first:], shape[first:], strict=True))
-        return Form(mesh, layout.with_rank(len(shape) - first), padding, spec.home)
+        cut = next((d for d, axes in enumerate(layout.dims) if axes), len(shape))
+        uneven = next((d for d, n in enumerate(shape) if n != padded[d]), len(shape))
+        return Form(mesh, layout.with_rank(len(shape) - cut), shape[uneven:], spec.home)
+
+    @property
+    def rigid(self) -> int:
+        """How many of the storage's last dims would be misread if they were moved."""
+        return len(self.sizes) + len(self.layout.partial) + len(self.home)
 
 
 @functools.lru_cache(maxsize=4096)
-def _read(form: Form, stored: Shape) -> tuple[Shape, Spec] | None:
-    ndim = len(stored) - len(form.layout.partial) - len(form.home)
-    if ndim < len(form.padding):
+def _read(form: Form, stored: Shape, held: PartitionSpec | None) -> tuple[Shape, Spec] | None:
+    """The global shape and the spec, if storage of this shape, whose devices hold it as `held`, fits the form."""
+    shape = stored[: len(stored) - form.rigid] + form.sizes
+    if len(stored) < form.rigid or len(shape) < len(form.layout.dims):
         return None
-    padding = (0,) * (ndim - len(form.padding)) + form.padding
-    shape, spec = (
-        tuple(n - p for n, p in zip(stored, padding, strict=False)),
-        Spec(form.layout.with_rank(ndim), form.home),
-    )
-    return (
-        (shape, spec) if min(shape, default=0) >= 0 and spec.stored_shape(shape, Grid.of(form.mesh)) == stored else None
-    )
+    spec = Spec(form.layout.with_rank(len(shape)), form.home)
+    if spec.stored_shape(shape, Grid.of(form.mesh)) != stored:
+        return None
+    # Two dims of one size that changed places, as `out_axes` can leave them, show only in the sharding.
+    actual = {entry: d for d, entry in enumerate(held or ())}
+    rigid = [(d, entry) for d, entry in enumerate(spec.partition) if entry and d >= len(stored) - form.rigid]
+    swapped = any(actual.get(entry, d) != d and stored[actual[entry]] == stored[d] for d, entry in rigid)
+    return None if swapped else (shape, spec)
 
 
 class Stored:
-    __slots__ = ("__weakref__", "_form", "_history", "_storage", "_uses")
+    __slots__ = ("__weakref__", "_form", "_history", "_storage")
 
     # The class that users see. It is set there, since that class is built on the functions that make it.
     public: ClassVar[Any]
 
     def __init__(self, storage: Any, form: Form) -> None:
+        if form.layout.op == "prod" and is_traced(storage) and _read(form, storage.shape, None):
+            terms = [form.mesh.shape[axis] for axis in form.layout.partial] + [1] * len(form.home)
+            storage = with_addable_gradient(storage, tuple(terms))
         self._storage, self._form = storage, form
         self._history: Any = None
-        self._uses = 0
 
     @staticmethod
     def make(storage: Any, mesh: AnyMesh, spec: Spec, shape: Shape) -> Any:
@@ -88,15 +99,22 @@ class Stored:
 
     def _checked(self, where: str = "DTensor") -> tuple[Shape, Spec]:
         stored = getattr(self._storage, "shape", None)
-        found = None if stored is None else _read(self._form, tuple(stored))
+        sharding = (
+            getattr(self._storage, "sharding", None) if self._form.rigid and not is_traced(self._storage) else None
+        )
+        found = None if stored is None else _read(self._form, tuple(stored), getattr(sharding, "spec", None))
         if found is None:
             held = f"shape {stored}" if stored is not None else f"type {type(self._storage).__name__}"
-            raise ValueError(
-                f"{where}: its storage has {held}, which does not fit its placements. jax.vmap, lax.scan and "
-                "jax.tree.map see storage, and can only add or take a leading dim that is not sharded. "
-                "Do that under jdist.spmdize, or redistribute first."
-            )
+            raise ValueError(f"{where}: its storage, of {held}, does not fit its placements. {ONLY_LEADING_DIMS}")
         return found
+
+    def _operand(self, where: str) -> Any:
+        """The storage, for a program to read."""
+        if rigid := self._form.rigid:
+            self._checked(where)
+            if is_traced(self._storage):
+                return batch_first(self._storage, rigid, where)
+        return self._storage
 
     @property
     def _spec(self) -> Spec:
@@ -154,9 +172,11 @@ class Stored:
         """The storage, on the devices that the placements name. `jax.tree.map` may have put it elsewhere."""
         storage, sharding = self._storage, self.sharding
         if is_traced(storage) or self._is_abstract:
-            state = "is being traced" if is_traced(storage) else "has only a shape"
+            if self._is_abstract:
+                raise TypeError(f"{where}: this DTensor has only a shape, so it has no data. Distribute an array.")
             raise TypeError(
-                f"{where}: this DTensor {state}, so it has no data. Do this with a result, outside jax.jit."
+                f"{where}: this DTensor is being traced, so it has no data. Do this with a result, outside jax.jit, "
+                "jax.vmap and jax.jacrev. To batch the gradient of sub-meshes, put jax.jit around it all."
             )
         sharding = sharding.update(mesh=auto_twin(self._host_mesh))
         actual = getattr(storage, "sharding", None)
