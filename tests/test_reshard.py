@@ -87,6 +87,15 @@ def test_native_collectives_where_they_are_best(mesh, src, dst, expected):
     assert [(c.kind, c.axes, c.bytes) for c in jdist.plan((64, 64), "float32", mesh, src, dst).collectives] == expected
 
 
+def test_replicas_gather_in_teams(mesh):
+    whole = normal(2, 2048, 1024)
+    x, move = jdist.distribute(whole, mesh, [R, S1]), lambda x: jdist.redistribute(x, [S0, R])
+    first = jax.tree.map(lambda storage: storage[0], x)
+    assert compiled(move, first) == [("permute", whole.nbytes // 8), ("all_gather", whole.nbytes // 8)]
+    check(move(first), whole[0])
+    check(jax.vmap(move)(x), whole)
+
+
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
 def test_tiles_are_joined_by_a_branch_only_on_cpu(mesh, platform):
     x = jdist.distribute(jax.ShapeDtypeStruct((512, 512), "float32"), mesh, [S0, S0])

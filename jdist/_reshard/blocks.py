@@ -136,11 +136,11 @@ def fold(tiles: Array, counts: Sequence[int]) -> Array:
     return x.reshape([k * n for k, n in zip(counts, tile, strict=True)])
 
 
-def cut(x: Array, counts: Sequence[int], tile: Shape) -> list[Array]:
-    """The tiles of `unfold`, each an array of its own."""
-    x = resize(x, np.multiply(counts, tile).tolist())
-    corners = (np.multiply(index, tile) for index in np.ndindex(*counts))
-    return [lax.slice(x, corner.tolist(), (corner + tile).tolist()) for corner in corners]
+def cut(x: Array, counts: Sequence[int], tile: Shape, offset: Array) -> list[Array]:
+    """The tiles of `unfold`, each an array of its own. `offset` is added to the starts along the most cut dim."""
+    x, dim = resize(x, np.multiply(counts, tile).tolist()), int(np.argmax(counts))
+    corners = (np.multiply(index, tile).tolist() for index in np.ndindex(*counts))
+    return [window(x, replaced(corner, dim, corner[dim] + offset), tile) for corner in corners]
 
 
 def join(tiles: Sequence[Array], counts: Sequence[int]) -> Array:

@@ -112,9 +112,11 @@ def _route(shape: Shape, src: Dims, dst: Dims, grid: Grid, drift: float) -> Step
     sharing = dst_copies if senders > 1 else ()
     shares = grid.size(sharing)
 
-    # Where there is one replica of the target for each whole source block, those need no swapping.
-    whole = math.prod(split) == 1 and shares == senders
-    wanted, pieces, swapping = grid.positions(sharing, axes), (1 if whole else shares), (1 if whole else senders)
+    # Where the target's replicas form teams, with a member for each whole source block, those need no swapping.
+    whole = math.prod(split) == 1 and shares % senders == 0
+    teams = np.arange(shares).reshape(-1, senders).tolist() if whole and shares > senders else None
+    shares, pieces, swapping = (senders, 1, 1) if whole else (shares, shares, senders)
+    wanted = grid.positions(sharing, axes) % shares
     has, wants = (src_cell * senders + src_place, dst_cell * senders + wanted) if whole else (src_cell, dst_cell)
     # Each device first gets the share that `client` wants: its own, if it can.
     client, away = np.arange(devices), np.flatnonzero(has != wants)
@@ -137,7 +139,7 @@ def _route(shape: Shape, src: Dims, dst: Dims, grid: Grid, drift: float) -> Step
         if len(away):
             x = wire.permute(x, axes, list(enumerate(client.tolist())))
         if sharing:
-            x = wire.all_gather(x, sharing, 0 if whole else 1)
+            x = wire.all_gather(x, sharing, 0 if whole else 1, teams)
         x = blocks.fold(blocks.resize_dim(x, 1, math.prod(tile)).reshape(senders, *tile), merge)
         for d in np.flatnonzero(np.array(merge) > 1).tolist():
             x = nestings[d].from_slots(x, d, grid)

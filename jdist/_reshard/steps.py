@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jdist._layout.grid import Axes, Grid, Shape, ceil_div
@@ -84,10 +85,12 @@ def all_to_all(split: Dims, concat: Dims, grid: Grid, before: Shape, block: Shap
     tile = tuple(new if cut else old for cut, old, new in zip(split, before, block, strict=True))
 
     def tile_by_tile(x: Array) -> Array:
-        tiles = blocks.cut(x, _counts(split, grid), tile)
-        # A new dim gives all tiles one layout. Without it XLA can see through one to an array with another, and fail.
-        got = wire.all_to_all(lax.concatenate([tiles[i][None] for i in grid.positions(axes, leaving)], 0), leaving)
-        return blocks.resize(blocks.join([got[i] for i in range(len(tiles))], _counts(concat, grid)), block)
+        # XLA fails if it sees through a tile to an array of another layout, so it gets starts that it cannot work out.
+        zero = lax.div(blocks.position(axes), np.int32(grid.size(axes)))
+        tiles = blocks.cut(x, _counts(split, grid), tile, zero)
+        got = wire.all_to_all(lax.concatenate([tiles[i] for i in grid.positions(axes, leaving)], 0), leaving)
+        tiles = [lax.slice_in_dim(got, start, start + tile[0]) for start in range(0, len(got), tile[0])]
+        return blocks.resize(blocks.join(tiles, _counts(concat, grid)), block)
 
     def transposed(x: Array) -> Array:
         tiles = wire.all_to_all(blocks.unfold(x, _counts(split, grid), tile), axes)

@@ -23,23 +23,31 @@ def _as_bits(move: Callable[[Array], Array], x: Array) -> Array:
     return move(x)
 
 
-def all_gather(x: Array, axes: Axes, dim: int | None = None) -> Array:
+def _in_groups(move: Callable[[Array], Array], groups: Any) -> Callable[[Array], Array]:
+    """Not every JAX can batch a collective that has groups. Dims are counted from the first, so the batch goes last."""
+    if groups is None:
+        return move
+    grouped = custom_vmap(move)
+    grouped.def_vmap(lambda _size, _batched, x: (jnp.moveaxis(grouped(jnp.moveaxis(x, 0, -1)), -1, 0), True))
+    return grouped
+
+
+def all_gather(x: Array, axes: Axes, dim: int | None = None, groups: Any = None) -> Array:
     """Concatenates along `dim`, or stacks along a new first dim."""
-    return _as_bits(lambda x: lax.all_gather(x, axes, axis=dim or 0, tiled=dim is not None), x)
+
+    def move(x: Array) -> Array:
+        return lax.all_gather(x, axes, axis=dim or 0, tiled=dim is not None, axis_index_groups=groups)
+
+    return _as_bits(_in_groups(move, groups), x)
 
 
 def all_to_all(x: Array, axes: Axes, groups: Any = None) -> Array:
     """Swaps equal parts of the first dim."""
 
-    def swap(x: Array) -> Array:
+    def move(x: Array) -> Array:
         return lax.all_to_all(x, axes, 0, 0, tiled=True, axis_index_groups=groups)
 
-    if groups is None:
-        return _as_bits(swap, x)
-    # Not every JAX can batch an all-to-all that has groups.
-    grouped = custom_vmap(swap)
-    grouped.def_vmap(lambda _size, _batched, x: (grouped(x.swapaxes(0, 1)).swapaxes(0, 1), True))
-    return _as_bits(grouped, x)
+    return _as_bits(_in_groups(move, groups), x)
 
 
 def permute(x: Array, axes: Axes, pairs: Sequence[tuple[int, int]]) -> Array:
