@@ -7,6 +7,7 @@ import shlex
 import pytest
 
 import jdist
+from jdist._cli import demo
 from jdist._cli.main import main
 from tests.helpers import run_python
 
@@ -91,6 +92,18 @@ def test_demo_names_why_it_cannot_read_a_text(capsys, tmp_path, content, cause):
     code, _, err = run(capsys, f"demo --text {tmp_path / 'text'}")
     assert (code, err.count("\n")) == (2, 1)
     assert cause in err
+
+
+def test_demo_reads_a_text_however_it_was_saved(tmp_path):
+    clean = "Un caf\xe9 au lait\n" * 5
+    saved = "\ufeff" + clean.replace("\xe9", "e\u0301").replace(" ", "\xa0").replace("\n", " \r\n") + "\r\n"
+    (tmp_path / "text").write_bytes(saved.encode())
+    assert demo._read(str(tmp_path / "text")) == clean.strip()
+
+
+def test_demo_on_an_ascii_terminal(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert "Largest difference" in run_python("-m", "jdist", "demo", "--steps=1", "--mesh=1x2")
 
 
 def test_demo_with_too_few_devices():

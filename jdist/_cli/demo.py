@@ -2,6 +2,7 @@
 
 import math
 import time
+import unicodedata
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -28,8 +29,10 @@ def _read(path: str | None) -> str:
         raise ValueError(f"--text: {path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
     if "\0" in text:
         raise ValueError(f"--text: {path} holds NUL bytes, so it is binary or UTF-16. Save it as UTF-8 text.")
-    if not _SIZES.length < len(text) <= _MOST_TEXT_BYTES:
-        size = "over 64 million" if len(text) > _MOST_TEXT_BYTES else len(text)
+    too_long = len(text) > _MOST_TEXT_BYTES
+    text = "" if too_long else "\n".join(map(str.rstrip, unicodedata.normalize("NFKC", text).strip().splitlines()))
+    if len(text) <= _SIZES.length:
+        size = "over 64 million" if too_long else len(text)
         raise ValueError(f"--text: {path} has {size} characters. Give a text of {_SIZES.length + 1} to 64 million.")
     return text
 

@@ -1,6 +1,7 @@
 """Arguments, and the `plan` command."""
 
 import argparse
+import io
 import json
 import re
 import sys
@@ -83,6 +84,8 @@ def _plan(args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     args = _parser().parse_args(argv)
     try:
         if args.command == "plan":
