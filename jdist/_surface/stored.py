@@ -49,12 +49,13 @@ def _read(form: Form, stored: Shape, held: PartitionSpec | None) -> tuple[Shape,
     shape = stored[: len(stored) - form.rigid] + form.sizes
     if len(stored) < form.rigid or len(shape) < len(form.layout.dims):
         return None
-    spec = Spec(form.layout.with_rank(len(shape)), form.home)
-    if spec.stored_shape(shape, Grid.of(form.mesh)) != stored:
+    spec, grid = Spec(form.layout.with_rank(len(shape)), form.home), Grid.of(form.mesh)
+    if spec.stored_shape(shape, grid) != stored:
         return None
     # Two dims of one size that changed places, as `out_axes` can leave them, show only in the sharding.
-    actual = {entry: d for d, entry in enumerate(held or ())}
-    rigid = [(d, entry) for d, entry in enumerate(spec.partition) if entry and d >= len(stored) - form.rigid]
+    # JAX puts an axis of size 1 on any dim, so that tells nothing.
+    actual = {entry: d for d, entry in enumerate(held or ()) if entry and set(np.ravel(entry)) & set(grid.active)}
+    rigid = list(enumerate(spec.partition))[len(stored) - form.rigid :]
     swapped = any(actual.get(entry, d) != d and stored[actual[entry]] == stored[d] for d, entry in rigid)
     return None if swapped else (shape, spec)
 
