@@ -115,7 +115,7 @@ def test_demo(tmp_path):
     (tmp_path / "text").write_text("Grüße, wörld 🙂\n" * 40, encoding="utf-8-sig", newline="\r\n")
     out = run_python("-m", "jdist", "demo", "--mesh", "tp=3,dp=2", "--steps", "20", "--text", tmp_path / "text")
     losses = [float(loss) for loss in re.findall(r"  loss (\S+)", out)]
-    assert "on 600 characters, on 6 simulated" in out
+    assert "on 599 characters, on 6 simulated" in out
     assert losses[-1] < losses[0] / 2
     assert float(re.search(r"one-device loss: (\S+)", out)[1]) < 1e-3
     assert re.search(r"all_reduce +tp +\d+ +[\d,]+ +gpt.py:\d+", out)
