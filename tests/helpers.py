@@ -69,6 +69,10 @@ def check(actual, expected, placements=None, tol=1e-5):
         assert actual.placements == tuple(placements)
 
 
+def pointers(x):
+    return {shard.device: shard.data.unsafe_buffer_pointer() for shard in jax.tree.leaves(x)[0].addressable_shards}
+
+
 def kinds(fn, *args):
     return [collective.kind for collective in jdist.explain(fn, *args).collectives]
 

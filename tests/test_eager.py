@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import jdist
-from tests.helpers import S0, S1, P, R, check, hostile, normal
+from tests.helpers import S0, S1, P, R, check, hostile, normal, pointers
 
 X = normal(6, 5)
 EXPRESSIONS = [
@@ -46,10 +46,6 @@ def test_local_operators(any_mesh):
     check(block.map(jnp.add, block.max()).blocks(), [b + b.max() for b in block.blocks()])
     with pytest.raises(TypeError, match="no single array"):
         np.asarray(block)
-
-
-def pointers(x):
-    return [shard.data.unsafe_buffer_pointer() for shard in jax.tree.leaves(x)[0].addressable_shards]
 
 
 @pytest.mark.parametrize(

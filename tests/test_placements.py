@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as Spec
 
 import jdist
 from jdist import Partial, Shard
-from tests.helpers import ROOT, S0, S1, P, R, check, make_mesh, normal, run_python
+from tests.helpers import ROOT, S0, S1, P, R, check, make_mesh, normal, pointers, run_python
 
 # Block shapes and offsets as PyTorch 2.13's DTensor gives them, where its tiling and jdist's agree.
 TORCH_BLOCKS = [json.loads(line) for line in (ROOT / "tests/data/torch-blocks.jsonl").read_text().splitlines()]
@@ -72,8 +72,7 @@ def test_nan_survives_extremes_on_every_replica(op, dtype):
 
 def test_array_is_storage_where_it_can_be(any_mesh):
     x = jdist.distribute(normal(8, 4), any_mesh, [S0, R])
-    pointers = [[s.data.unsafe_buffer_pointer() for s in a.addressable_shards] for a in (x.array, *jax.tree.leaves(x))]
-    assert pointers[0] == pointers[1]
+    assert pointers(x.array) == pointers(x)
     assert x.sharding.spec == Spec("dp")
     check(jdist.distribute(normal(5, 3), any_mesh, [P, S0]).array, normal(5, 3))
 

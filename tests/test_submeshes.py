@@ -19,16 +19,13 @@ from tests.helpers import (
     kinds,
     make_mesh,
     normal,
+    pointers,
     random_mesh,
     random_placements,
 )
 
 MODES = {"eager": lambda f: f, "jit": jax.jit, "spmdize": jdist.spmdize}
 each_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
-
-
-def pointers(x):
-    return {shard.device: shard.data.unsafe_buffer_pointer() for shard in jax.tree.leaves(x)[0].addressable_shards}
 
 
 @pytest.mark.parametrize("placements", [[S0, S1], [R, S0], [S1, P]])

@@ -29,11 +29,12 @@ def _read(path: str | None) -> str:
         raise ValueError(f"--text: {path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
     if "\0" in text:
         raise ValueError(f"--text: {path} holds NUL bytes, so it is binary or UTF-16. Save it as UTF-8 text.")
-    too_long = len(text) > _MOST_TEXT_BYTES
-    text = "" if too_long else "\n".join(map(str.rstrip, unicodedata.normalize("NFKC", text).strip().splitlines()))
+    remedy = f"Give a text of {_SIZES.length + 1} to 64 million."
+    if len(text) > _MOST_TEXT_BYTES:
+        raise ValueError(f"--text: {path} has over 64 million characters. {remedy}")
+    text = "\n".join(map(str.rstrip, unicodedata.normalize("NFKC", text).strip().splitlines()))
     if len(text) <= _SIZES.length:
-        size = "over 64 million" if too_long else len(text)
-        raise ValueError(f"--text: {path} has {size} characters. Give a text of {_SIZES.length + 1} to 64 million.")
+        raise ValueError(f"--text: {path} has {len(text)} characters. {remedy}")
     return text
 
 

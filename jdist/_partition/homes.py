@@ -34,7 +34,10 @@ def find_homes(graph: Graph, inputs: Sequence[Spec], stays: Sequence[Home | None
     # Gradients, and what is updated with them, go back to where the arguments are.
     trained, given = _after_backward(graph), {spec.home for spec in inputs}
     for node, home in zip(graph.outputs, stays, strict=True):
-        node.home = home if home is not None else () if node in trained and node.home not in given else node.home
+        if home is not None:
+            node.home = home
+        elif node in trained and node.home not in given:
+            node.home = ()
     for node in graph.nodes:
         if node.name == "from_submeshes":
             _check_tiling(node)

@@ -212,23 +212,18 @@ class _Search:
         groups = self.grid.positions(within, over)
         return exchange(have, want, over, self.block(dst), most_rounds=self.most_collectives, groups=groups, fill=fill)
 
-    def _nests_with(self, src: Dims, dst: Dims, stop: list[Axes]) -> bool:
-        return nested(src, tuple(stop), self.grid) and nested(tuple(stop), dst, self.grid)
-
     def _stopovers(self, src: Dims, dst: Dims) -> list[Dims]:
         """Layouts that nest with both ends. All axes on one dim always does."""
         axes = self.grid.ordered(flat(src) + flat(dst))
         dims = sorted(range(len(src)), key=lambda d: -self.shape[d])[:_SHORTLIST]
         choices = [(d,) * len(axes) for d in dims] + [*itertools.islice(itertools.product(dims, repeat=len(axes)), 256)]
+
+        def nests(choice: tuple[int, ...]) -> bool:
+            stop = tuple(tuple(a for a, at in zip(axes, choice, strict=True) if at == d) for d in range(len(src)))
+            return nested(src, stop, self.grid) and nested(stop, dst, self.grid)
+
         stops = []
-        choices = [
-            c
-            for c in choices
-            if self._nests_with(
-                src, dst, [tuple(itertools.compress(axes, [d == at for at in c])) for d in range(len(src))]
-            )
-        ]
-        for choice, end in itertools.product(choices[:32], (src, dst)):
+        for choice, end in itertools.product(itertools.islice(filter(nests, choices), 32), (src, dst)):
             order = [dict.fromkeys(end[d] + flat(end) + axes) for d in range(len(src))]
             stops.append(tuple(tuple(a for a in order[d] if choice[axes.index(a)] == d) for d in range(len(src))))
 

@@ -183,13 +183,9 @@ def _restored(like: Any, entry: dict[str, Any], arrays: dict[str, Any], where: s
     data = arrays[entry["array"]]
     if tensor is None:
         data = np.asarray(data[tuple(map(slice, like.shape))])
-        return (
-            as_keys(data, like.dtype)
-            if is_key(like.dtype)
-            else data
-            if isinstance(like, np.ndarray | np.generic)
-            else jax.numpy.asarray(data)
-        )
+        if is_key(like.dtype):
+            return as_keys(data, like.dtype)
+        return data if isinstance(like, np.ndarray | np.generic) else jax.numpy.asarray(data)
     mesh, layout = _shared(tensor)
     x = Stored.make(as_keys(data, like.dtype) if is_key(like.dtype) else data, mesh, Spec(layout), tensor.shape)
     if x._form.sizes:

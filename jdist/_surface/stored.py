@@ -172,9 +172,9 @@ class Stored:
     def _on_devices(self, where: str) -> jax.Array:
         """The storage, on the devices that the placements name. `jax.tree.map` may have put it elsewhere."""
         storage, sharding = self._storage, self.sharding
-        if is_traced(storage) or self._is_abstract:
-            if self._is_abstract:
-                raise TypeError(f"{where}: this DTensor has only a shape, so it has no data. Distribute an array.")
+        if self._is_abstract:
+            raise TypeError(f"{where}: this DTensor has only a shape, so it has no data. Distribute an array.")
+        if is_traced(storage):
             raise TypeError(
                 f"{where}: this DTensor is being traced, so it has no data. Do this with a result, outside jax.jit, "
                 "jax.vmap and jax.jacrev. To batch the gradient of sub-meshes, put jax.jit around it all."

@@ -84,11 +84,7 @@ def _running(op: Op) -> Rule:
         (before,) = site.bind(jnp.concatenate(totals if reverse else totals[::-1], dim))
         return [combine(mine, blocks.window_dim(before, dim, blocks.position(axes) + reverse, 1))]
 
-    dims = (
-        dims_but(x, (dim,))
-        if (x.dtype.kind == "c" and kind == "max") or (x.dtype.kind == "c" and kind == "min")
-        else same_dims(x)
-    )
+    dims = dims_but(x, (dim,)) if x.dtype.kind == "c" and kind in ("max", "min") else same_dims(x)
     linear = ((0,),) if op.name == "cumsum" else ()
     return Rule((dims,), (dims,), linear, lower=lower, cost=lambda f, k: (k - 1) * _row_bytes(x, dim) * (f == dim))
 
