@@ -17,6 +17,7 @@ EXPRESSIONS = [
     "X + x", "x @ X.T", "X.T @ x", "x.T", "x[1:4, ::2]", "x[2]", "x[..., None]", "x[np.array([4, 0])]", "x.sum(0)",
     "x.mean(axis=1, keepdims=True)", "x.std()", "x.reshape(-1)", "x.reshape((3, 10))", "x.astype('int32')",
     "x.clip(0, 1)", "x[x > 0]", "x[X[:, 0] > 0, 1:]", "x.at[1].set(0.0)", "jnp.tanh(x)", "jnp.concatenate([x, x])",
+    "divmod(x, 2)", "divmod(3.0, x * x + 1)",
 ]  # fmt: skip
 
 

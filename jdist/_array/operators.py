@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 
-_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
+_ARITHMETIC = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift"
 _OTHERS = "eq ne lt le gt ge neg pos abs invert"
 _METHODS = """
     all any argmax argmin argsort astype clip conj conjugate copy cumprod cumsum diagonal dot flatten max mean min prod
@@ -98,7 +98,7 @@ def _calling(name: str) -> Callable[..., Any]:
 
 
 for _name in (_ARITHMETIC + " " + _OTHERS).split():
-    _fn = getattr(operator, f"__{_name}__")
+    _fn = divmod if _name == "divmod" else getattr(operator, f"__{_name}__")
     # A fixed integer power is exact, and defined for a negative base.
     setattr(Operators, f"__{_name}__", _method(_fn, numbers=_name != "pow"))
     if _name in _ARITHMETIC.split():
