@@ -185,6 +185,22 @@ def test_one_index_out_of_range_beside_a_slice(start):
     check(jdist.spmdize(fn, mesh=make_mesh(x=3))(x, i), fn(x, i))
 
 
+ONE_ROW = {
+    "dropped": lambda x, i: x + jnp.zeros(9).at[i].add(1.0, mode="drop"),
+    "clipped": lambda x, i: x + jnp.zeros(9).at[i].add(1.0, mode="clip"),
+    "gradient of a lookup": lambda x, i: jax.grad(lambda y: y[i].sum() + (y * x).sum())(x),
+}
+
+
+@pytest.mark.parametrize("fn", ONE_ROW.values(), ids=ONE_ROW)
+def test_a_scatter_of_one_row_that_xla_moves_onto_a_slice(fn):
+    """XLA turns `x + scatter(zeros)` into a scatter on `x`, which here is the dynamic slice that takes a block."""
+    mesh, x = make_mesh(x=3), jnp.asarray(normal(9))
+    ours = jdist.spmdize(lambda x, i: jdist.annotate(fn(x, i), [S0]))
+    for i in jnp.array([[0], [4], [8], [11]]):
+        check(ours(*jdist.distribute((x, i), mesh, [R])), fn(x, i))
+
+
 @pytest.mark.parametrize(
     ("fn", "x"),
     [

@@ -64,6 +64,25 @@ def _becomes_a_slice(site: Site) -> bool:
     return MERGES_SLICES_UNCLAMPED and indices.size == indices.shape[-1] > 0
 
 
+def _scattered(site: Site, numbers: Any, indices: Array, clips: bool, **changed: Any) -> list[Array]:
+    """The scatter on one block. Where XLA may get a slice wrong, it is given no start that is out of range.
+
+    Hiding the operand from it would not do, since it turns `y + scatter(zeros)` into a scatter on `y`.
+    """
+    block, _, update = site.operands
+    if not _becomes_a_slice(site):
+        return site.bind(block, indices, update, **changed)
+    dims, dropped = numbers.scatter_dims_to_operand_dims, numbers.inserted_window_dims + numbers.operand_batching_dims
+    extents = (update.shape[d] for d in numbers.update_window_dims)
+    sizes = [1 if d in dropped else next(extents) for d in range(block.ndim)]
+    at = signed(indices.reshape(-1), max(block.shape))
+    clamped = jnp.clip(at, 0, np.array([block.shape[d] - sizes[d] for d in dims], at.dtype))
+    starts = [clamped[dims.index(d)] if d in dims else 0 for d in range(block.ndim)]
+    old = blocks.window(block, starts, sizes)
+    (new,) = site.bind(old, jnp.zeros_like(indices), update, **changed)
+    return [blocks.paste(block, new if clips else blocks.select((at == clamped).all(), new, old), starts)]
+
+
 @rule("gather")
 def _gather(op: Op) -> Rule:
     (x, indices), numbers, sizes = op.ins, op.params["dimension_numbers"], op.params["slice_sizes"]
@@ -121,17 +140,14 @@ def _scatter(op: Op) -> Rule:
     operand = tuple(d if d in (*full, *indexed, *numbers.operand_batching_dims) else None for d in range(x.ndim))
 
     def lower(site: Site) -> list[Array]:
-        if _becomes_a_slice(site):
-            site.operands[0] = blocks.opaque(site.operands[0], site.operands[1])
+        local, clips = site.operands[1], op.params["mode"] == _Mode.CLIP
         if not site.sharded:
-            return site.bind()
-        block, local, update = site.operands
-        clips = op.params["mode"] == _Mode.CLIP
+            return _scattered(site, numbers, local, clips)
         if any(site.axes(d) for d in indexed):
             local, mine = _localized(site, x, numbers.scatter_dims_to_operand_dims, sizes, clips)
             local, clips = blocks.select(mine[..., None], local, -1), False
         mode = _Mode.CLIP if clips else _Mode.FILL_OR_DROP
-        return site.bind(block, local, update, indices_are_sorted=False, unique_indices=False, mode=mode)
+        return _scattered(site, numbers, local, clips, indices_are_sorted=False, unique_indices=False, mode=mode)
 
     of_updates = _interleaved(numbers.update_window_dims, [d if d in full else None for d in kept], batch)
     return Rule((operand, (*batch, None), of_updates), (operand,), linear, reduce, accumulator=0, lower=lower)
@@ -139,20 +155,21 @@ def _scatter(op: Op) -> Rule:
 
 def _scatter_one_box(op: Op, sizes: list[int], kept: list[int], linear: Any) -> Rule:
     """`x.at[1:-1, i].set(y)` is a dynamic update, but that a box out of range may be dropped rather than moved."""
-    (x, indices, _), dims = op.ins, op.params["dimension_numbers"].scatter_dims_to_operand_dims
+    (x, indices, _), numbers = op.ins, op.params["dimension_numbers"]
+    dims, clips = numbers.scatter_dims_to_operand_dims, op.params["mode"] == _Mode.CLIP
     known = integers(indices)
     fixed = {d: None if known is None else int(known[i]) for i, d in enumerate(dims)}
     factors, place, cost = write(x, tuple(sizes), [fixed.get(d, 0) for d in range(x.ndim)], COMBINERS[op.name])
 
     def lower(site: Site) -> list[Array]:
-        block, at, update = site.operands
+        _, at, update = site.operands
         if not any(site.axes(d) for d in range(x.ndim) if sizes[d] < x.shape[d]):
-            return site.bind(blocks.opaque(block, at) if _becomes_a_slice(site) else block, at, update)
+            return _scattered(site, numbers, at, clips)
         at = signed(at, max(x.shape))
         fits = ((at >= 0) & (at <= np.array([x.shape[d] - sizes[d] for d in dims], at.dtype))).all()
         starts = [at[dims.index(d)] if d in dims else jnp.zeros((), at.dtype) for d in range(x.ndim)]
         box = lax.expand_dims(update, [d for d in range(x.ndim) if d not in kept])
-        return [place(site, box, starts, None if op.params["mode"] == _Mode.CLIP else fits)]
+        return [place(site, box, starts, None if clips else fits)]
 
     operands = same_dims(x), (None,), tuple(factors[d] for d in kept)
     return Rule(operands, (same_dims(x),), linear, lower=lower, cost=cost)
