@@ -82,6 +82,19 @@ def test_producers_that_conflict(pair, fn):
         jdist.spmdize(fn, mesh=pair)(normal(4, 4))
 
 
+@pytest.mark.parametrize("make", [lambda x: jnp.zeros(x.shape), jnp.tanh, lambda x: jnp.split(x, 2)[1]])
+def test_equal_values_that_are_made_apart_can_be_produced_differently(pair, make):
+    def fn(x):
+        return made(make(x), S0), made(make(x), S1), made(make(x), S1)
+
+    x = normal(4, 4)
+    placed = jdist.distribute(x, pair, [R])
+    for result, placement in zip(jdist.spmdize(fn)(placed), [S0, S1, S1], strict=True):
+        check(result, make(x), [placement])
+    assert not kinds(fn, placed)
+    jdist.testing.assert_matches_one_device(fn, placed)
+
+
 def test_constants_iotas_and_draws_are_born_sharded(mesh):
     table = normal(64, 64)
 

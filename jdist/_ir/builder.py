@@ -21,6 +21,7 @@ class Builder:
         self.saves_memory = False
         # In a shard_map with no checks, types say nothing, and every value is a block along these axes.
         self.unchecked = NO_AXES
+        self.merged: set[Value] = set()  # Each stands for several values of the program.
         self._seen: dict[Any, tuple[Value, ...]] = {}
 
     def value(self, aval: Any, scope: Scope, **fields: Any) -> Value:
@@ -45,7 +46,16 @@ class Builder:
             ins = tuple(v if v.literal is None or v.scope is scope else like(v, scope) for v in node.ins)
             fields = node.source, node.primitive, node.params, node.context, node.has_effects
             self._seen[key] = self.add(Node(node.name, ins, outs, scope, *fields)).outs
+        else:
+            self.merged.update(self._seen[key])
         return self._seen[key]
+
+    def again(self, value: Value) -> Value:
+        """A twin of a merged value, from a copy of the op that made it."""
+        node = value.producer
+        assert node is not None
+        outs = tuple(like(out, out.scope) for out in node.outs)
+        return self.add(dataclasses.replace(node, outs=outs)).outs[node.outs.index(value)]
 
     def finish(self, results: Sequence[Value]) -> Graph:
         for value in results:

@@ -57,6 +57,7 @@ class Importer(Builder):
         self.layouts: dict[Value, Layout] = {}  # Those that the user gave.
         self.on_submesh: set[Value] = set()
         self.declared: dict[Value, Layout] = {}  # For gradients, by `to_local`.
+        self.produced: dict[Value, Layout] = {}  # By the first annotation of each.
         self._rewriting: set[str] = set()
 
     def note(self, value: Value, layout: Layout | None, on_submesh: bool = False) -> Value:

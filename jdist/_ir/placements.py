@@ -35,8 +35,17 @@ def _placed(importer: "Importer", x: Value, place: Place, at: "At", **params: An
     elif place.kind == "declared":
         importer.declared[x] = place.layout
     else:
-        x = importer.note(_own(importer, "place", x, at, place=place, **params), place.layout, x in importer.on_submesh)
+        on_submesh = x in importer.on_submesh
+        if place.kind == "produce":
+            x = _produced_as(importer, x, place.layout)
+        x = importer.note(_own(importer, "place", x, at, place=place, **params), place.layout, on_submesh)
     return x
+
+
+def _produced_as(importer: "Importer", x: Value, layout: Layout) -> Value:
+    """Equal values that the program makes apart, such as two arrays of zeros, may each have their own annotation."""
+    differs = importer.produced.setdefault(x, layout) != layout
+    return importer.again(x) if differs and x in importer.merged else x
 
 
 def _check_guess(known: Layout | None, place: Place, at: "At") -> None:
