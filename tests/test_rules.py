@@ -185,6 +185,19 @@ def test_one_index_out_of_range_beside_a_slice(start):
     check(jdist.spmdize(fn, mesh=make_mesh(x=3))(x, i), fn(x, i))
 
 
+def test_a_term_that_is_zero_in_one_block_still_counts_its_halo(mesh):
+    terms = np.zeros((2, 1, 1, 64), "f")
+    terms[1, ..., 15] = 1
+    x = jdist.from_blocks([block for term in terms for block in np.split(term, 4, -1)], mesh, [P, S2])
+
+    def convolved(x, kernel):
+        return jdist.annotate(lax.conv(x, kernel, (1,), "SAME"), [P, S2])
+
+    kernel = normal(1, 1, 3)
+    assert set(kinds(convolved, x, kernel)) == {"permute"}
+    check(jdist.spmdize(convolved)(x, kernel), convolved(terms.sum(0), kernel))
+
+
 ONE_ROW = {
     "dropped": lambda x, i: x + jnp.zeros(9).at[i].add(1.0, mode="drop"),
     "clipped": lambda x, i: x + jnp.zeros(9).at[i].add(1.0, mode="clip"),

@@ -53,6 +53,7 @@ class Site:
     sharded: Mapping[Factor, Axes]
     grid: Grid
     terms: Mapping[int, Axes] = field(default_factory=dict)  # For each operand that is Partial, along which axes.
+    correct: Callable[[Sequence[Array], Array], Array] | None = None  # Each result of `bind`, given what it read.
 
     def axes(self, factor: Factor | None) -> Axes:
         return self.sharded.get(factor, ())
@@ -60,8 +61,10 @@ class Site:
     def bind(self, *operands: Any, **changed: Any) -> list[Array]:
         """Runs the op itself, on other operands if any are given."""
         params = self.primitive.get_bind_params({**self.params, **changed})
-        out = self.primitive.bind(*(operands or self.operands), **params)
-        return list(out) if self.primitive.multiple_results else [out]
+        read = operands or self.operands
+        out = self.primitive.bind(*read, **params)
+        outs = list(out) if self.primitive.multiple_results else [out]
+        return [self.correct(read, x) for x in outs] if self.correct else outs
 
 
 @dataclass(frozen=True)

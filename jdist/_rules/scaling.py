@@ -5,10 +5,12 @@ the other terms, so a sum that jdist itself left Partial passes only a factor th
 """
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 
 from jax import Array
 
+from jdist._layout.grid import Axes
 from jdist._reshard import blocks
 from jdist._rules.known import bounds
 from jdist._rules.rule import Op, Rule, Site
@@ -24,11 +26,18 @@ def scaling(rule: Rule, op: Op, linear: Sequence[int], divides: bool = False) ->
         return dataclasses.replace(rule, linear=tuple((i,) for i in safe))
 
     def lower(site: Site) -> Sequence[Array]:
-        (out,) = rule.lower(site) if rule.lower else site.bind()
-        for i, axes in site.terms.items():
-            # A term of zero stays so, which makes a Partial with one term, as `distribute` gives, exact.
-            present = site.operands[i] != 0
-            out = blocks.select((present if rule.pointwise else present.any()) | (blocks.position(axes) == 0), out, 0)
-        return [out]
+        site = dataclasses.replace(site, correct=functools.partial(_keeping_zeros, site.terms, rule.pointwise))
+        return rule.lower(site) if rule.lower else site.bind()
 
     return dataclasses.replace(rule, linear=tuple((i,) for i in linear), needs_finite=True, lower=lower)
+
+
+def _keeping_zeros(terms: Mapping[int, Axes], pointwise: bool, operands: Sequence[Array], out: Array) -> Array:
+    """A term of zero stays so, which makes a Partial with one term, as `distribute` gives, exact.
+
+    `operands` are what the op read. With a halo, that is more than the device's own block.
+    """
+    for i, axes in terms.items():
+        present = operands[i] != 0
+        out = blocks.select((present if pointwise else present.any()) | (blocks.position(axes) == 0), out, 0)
+    return out
