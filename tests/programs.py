@@ -462,7 +462,14 @@ def check_program(seed):
         actual = (in_a_batch if seed % 5 == 4 and grouped not in fn.ops else operator.call)(ours, placed)
     scale = max(1, *(float(np.abs(x).max(initial=0)) for x in jax.tree.leaves(expected)))
     assert math.isfinite(scale)
-    jdist.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4 * scale)
+    try:
+        jdist.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4 * scale)
+    except AssertionError:
+        # XLA's rewrites have faults on one device too. Op by op, JAX has the last word.
+        with jax.disable_jit():
+            expected = jax.device_get(both(jax.device_put(args), False))
+        jdist.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4 * scale)
+        print(f"seed {seed}: jax.jit on one device differs from JAX op by op, and jdist does not", flush=True)
 
 
 if __name__ == "__main__":
