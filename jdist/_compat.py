@@ -29,6 +29,13 @@ def opened(jaxpr: Any) -> tuple[Any, list[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
 
 
+def with_equations(jaxpr: Any, eqns: Sequence[Any]) -> Any:
+    """The jaxpr, closed if it was, with other equations."""
+    if _OLD and isinstance(jaxpr, ClosedJaxpr):
+        return ClosedJaxpr(jaxpr.jaxpr.replace(eqns=eqns), jaxpr.consts)
+    return jaxpr.replace(eqns=eqns)
+
+
 def lowered_from_hijax(fn: Any, avals: Sequence[Any]) -> Any:
     """The closed jaxpr of `fn`, with each hijax primitive expanded."""
     return jax.jit(fn).trace(*avals).lojax.jaxpr
@@ -62,6 +69,11 @@ def is_forward_mode() -> bool:
 def must_wait(platform: str) -> bool:
     """Whether a long queue of calls that hold collectives can deadlock, so that each must be awaited."""
     return _OLD and platform == "cpu"
+
+
+def must_serialize(platform: str) -> bool:
+    """Whether the runtime may start a collective while one in a loop or branch is still to come."""
+    return platform == "cpu" and jax.__version_info__ < (0, 12, 1)
 
 
 class JaxSettings(NamedTuple):

@@ -71,10 +71,16 @@ def select(keep: Array, x: Array, other: Any) -> Array:
     return lax.select(jnp.broadcast_to(keep, x.shape) if keep.ndim else keep, x, other)
 
 
-def opaque(x: Array, anchor: Array) -> Array:
-    """`x`, by way of a dependence on `anchor` that XLA can neither see through nor drop."""
+def true_after(anchor: Array) -> Array:
+    """True, by way of a dependence on `anchor` that XLA can neither see through nor drop."""
+    anchor = jax.random.key_data(anchor) if is_key(anchor.dtype) else anchor
     sample = jnp.real(anchor[(0,) * anchor.ndim]).astype(np.float32)
-    return select(lax.population_count(lax.bitcast_convert_type(sample, np.uint32)) <= 32, x, 0)
+    return lax.population_count(lax.bitcast_convert_type(sample, np.uint32)) <= 32
+
+
+def opaque(x: Array, anchor: Array) -> Array:
+    """`x`, which cannot be used until `anchor` has been computed."""
+    return select(true_after(anchor), x, 0)
 
 
 def along(vector: Array, dim: int, ndim: int) -> Array:

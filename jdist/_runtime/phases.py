@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jdist._ir.graph import Node, Value
-from jdist._runtime.launch import all_devices, launcher
+from jdist._runtime.launch import all_devices
 from jdist._runtime.program import Program
 from jdist._solve.assignment import Copy
 
@@ -71,10 +71,10 @@ class Phases:
 
     @functools.cached_property
     def forward(self) -> Callable[..., tuple[list[Array], list[Array]]]:
-        mesh, out = self.program.mesh, (self._specs(self.outputs[0]), all_devices(self.program.mesh))
-        return launcher(self._forward, mesh, (self._specs(self.first_inputs),), out, self.program.schedule.communicates)
+        out = self._specs(self.outputs[0]), all_devices(self.program.mesh)
+        return self.program.launcher(self._forward, (self._specs(self.first_inputs),), out)
 
     @functools.cached_property
     def backward(self) -> Callable[..., list[Array]]:
-        mesh, specs = self.program.mesh, (self._specs(self.program.graph.inputs), all_devices(self.program.mesh))
-        return launcher(self._backward, mesh, specs, self._specs(self.outputs[1]), self.program.schedule.communicates)
+        specs = self._specs(self.program.graph.inputs), all_devices(self.program.mesh)
+        return self.program.launcher(self._backward, specs, self._specs(self.outputs[1]))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
+from jdist._compat import must_serialize
 from jdist._cost.hardware import GENERIC, Hardware
 from jdist._cost.machine import Machine
 from jdist._ir.graph import Graph, Node
@@ -19,6 +20,7 @@ from jdist._layout.meshes import auto_twin
 from jdist._layout.storage import Spec
 from jdist._layout.subaxes import joined_layout
 from jdist._lower.emit import Emitter, on_device
+from jdist._lower.rendezvous import serialized
 from jdist._lower.schedule import Schedule
 from jdist._reshard import blocks
 from jdist._runtime.launch import launcher, platform_of
@@ -135,16 +137,23 @@ class Program:
 
     @functools.cached_property
     def run(self) -> Callable[..., list[Array]]:
-        return self._launcher(self.settings.donated)
+        return self._donating(self.settings.donated)
 
     @functools.cached_property
     def run_and_keep(self) -> Callable[..., list[Array]]:
         """It donates nothing, since a gradient may need the arguments."""
-        return self._launcher(()) if self.settings.donated else self.run
+        return self._donating(()) if self.settings.donated else self.run
 
-    def _launcher(self, donated: tuple[int, ...]) -> Callable[..., list[Array]]:
+    def _donating(self, donated: tuple[int, ...]) -> Callable[..., list[Array]]:
         specs = tuple(spec.partition for spec in self.inputs), [spec.partition for spec in self.outputs]
-        return launcher(self._body, self.mesh, *specs, self.schedule.communicates, donated)
+        return self.launcher(self._body, *specs, donated)
+
+    def launcher(self, body: Callable[..., Any], in_specs: Any, out_specs: Any, donated: tuple[int, ...] = ()) -> Any:
+        """Compiles `body`, which emits this program or a part of it."""
+        nests = bool(self.schedule.program.submeshes) or any(node.control for node in self.graph.nodes)
+        if nests and self.schedule.communicates and must_serialize(platform_of(self.mesh)):
+            body = serialized(body)
+        return launcher(body, self.mesh, in_specs, out_specs, self.schedule.communicates, donated)
 
 
 def _does_not_fit(program: Program) -> str:
