@@ -3,7 +3,7 @@ VENV ?= .venv
 TPU_VENV ?= .venv-tpu
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-external test-tpu test-lowest lint docs notebooks check-notebooks check-package benchmarks benchmark-tpu clean
+.PHONY: demo test test-integration test-slow test-external test-tpu test-lowest lint docs notebooks check-notebooks check-package benchmarks benchmark-tpu clean
 
 demo: $(VENV)/.core
 	$(BIN)/jdist demo $(ARGS)
@@ -11,12 +11,15 @@ demo: $(VENV)/.core
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n 2 $(ARGS)
 
+test-integration: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n 2 -m integration $(ARGS)
+
 test-slow: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n 2 -m slow $(ARGS)
 
 # The floors in pyproject.toml, with the tests that lean most on those libraries.
 test-lowest: .venv-lowest/.lowest
-	.venv-lowest/bin/python -m pytest -q -n 2 $(or $(ARGS),$(addprefix tests/test_,cli.py docs.py reshard.py solver.py tune.py))
+	.venv-lowest/bin/python -m pytest -q -n 2 -m 'not external and not slow and not tpu' $(or $(ARGS),$(addprefix tests/test_,cli.py docs.py reshard.py solver.py tune.py))
 
 .venv-lowest/.lowest: pyproject.toml
 	$(PYTHON) -m venv .venv-lowest

@@ -138,6 +138,7 @@ def test_without_orbax(monkeypatch, tmp_path):
         jdist.save(tmp_path / "c", normal(3))
 
 
+@pytest.mark.integration
 def test_training_resumes_on_another_mesh(tmp_path):
     args, step = strategies.inputs(gpt.Sizes(37, 16, 4, 1, 8, 6)), jdist.spmdize(gpt.step)
 

@@ -107,6 +107,7 @@ def test_demo_reads_a_text_however_it_was_saved(tmp_path):
     assert demo._read(str(tmp_path / "text")) == clean.strip()
 
 
+@pytest.mark.integration
 def test_demo_on_an_ascii_terminal(monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     assert "Largest difference" in run_python("-m", "jdist", "demo", "--steps=1", "--mesh=1x2")
@@ -117,6 +118,7 @@ def test_demo_with_too_few_devices():
     assert "needs 256 devices, but there are 64. Use a smaller mesh" in run_python("-c", script)
 
 
+@pytest.mark.integration
 def test_demo(tmp_path):
     (tmp_path / "text").write_text("Grüße, wörld 🙂\n" * 40, encoding="utf-8-sig", newline="\r\n")
     out = run_python("-m", "jdist", "demo", "--mesh", "tp=3,dp=2", "--steps", "20", "--text", tmp_path / "text")

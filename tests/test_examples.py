@@ -11,6 +11,7 @@ from examples.common import train
 from tests.helpers import check, kinds, make_mesh, normal
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("example", "kind"),
     [(moe_all_to_all, "all_to_all"), (moe_submeshes, "all_reduce"), (pipeline, "permute"), (ring_attention, "permute")],
@@ -26,6 +27,7 @@ def test_example(example, kind):
     assert losses[-1] < 0.8 * losses[0]
 
 
+@pytest.mark.integration
 def test_gpt2_on_a_small_file(tmp_path):
     sizes = {
         "attn.c_attn": (24, 72),

@@ -4,6 +4,8 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
 from tests.helpers import clean_env
 
 
@@ -26,12 +28,14 @@ def run_both(scenario, folder, timeout):
             process.wait()
 
 
+@pytest.mark.integration
 def test_arrays_training_submeshes_and_checkpoints(tmp_path):
     scenarios = "arrays,training,submeshes,outside_the_mesh,checkpoints,mistakes_on_one_process,damage"
     results = run_both(scenarios, tmp_path, timeout=240)
     assert [(code, log.count(" passed")) for code, log in results] == [(0, 7)] * 2, "\n".join(log for _, log in results)
 
 
+@pytest.mark.integration
 def test_the_survivor_of_a_killed_process_fails_in_bounded_time(tmp_path):
     (survivor, log), (killed, _) = run_both("killed", tmp_path, timeout=120)
     assert killed == -9

@@ -100,6 +100,7 @@ def assert_keeps_the_cache_in_place(plan, cache):
     assert not [c for c in plan.report.collectives if length in c.shape and c.shape[-1] != length]
 
 
+@pytest.mark.integration
 def test_it_trains_resumes_on_another_mesh_and_generates(folder, tmp_path, capsys):
     config, tokens = llama.read_config(folder, "float32"), np.arange(300) * 7 % 23
     sizes, machines = {"batch": 3, "length": 7, "rate": 1e-2}, {"checkpoint": tmp_path, "hardware": SLOW_CHIP}

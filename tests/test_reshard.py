@@ -166,6 +166,7 @@ def test_padding_is_not_gathered_on_large_meshes(dst):
     assert plan.bytes <= 1.5 * plan.block_bytes, plan
 
 
+@pytest.mark.integration
 def test_values_on_64_devices():
     script = """
 import jax, numpy as np

@@ -12,6 +12,8 @@ from jdist._cli import gpt
 from tests.helpers import S0, S1, check, compiled, make_mesh
 from tests.test_eager import no_compiles
 
+pytestmark = pytest.mark.integration
+
 SIZES = gpt.Sizes(vocabulary=96, width=32, heads=8, layers=1, length=16, batch=32)
 
 
