@@ -141,8 +141,9 @@ def test_the_options_of_attention_and_narrow_values(window):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("devices", [2, 4])
-def test_keys_that_are_kept(devices):
-    agrees({"sp": devices}, 8, 8, False, keep_keys=True)
+@pytest.mark.parametrize(("length", "is_causal"), [(8, False), (16, True), (11, True)])
+def test_keys_that_are_kept(devices, length, is_causal):
+    agrees({"sp": devices}, length, length, is_causal, keep_keys=True)
 
 
 @pytest.mark.integration

@@ -96,7 +96,7 @@ class Ring(NamedTuple):
     permute: Callable[[Array, Sequence[tuple[int, int]]], Array]
 
     def forward(self, x: Arrays, keep_keys: bool = False) -> tuple[Arrays, Any]:
-        """The results, and with `keep_keys` the blocks that came by, for `backward`."""
+        """The results, and with `keep_keys` what `backward` would send again: the blocks, and the balanced results."""
         queries, block, x = x["q"].shape[-4], x["k"].shape[-3], self._prepared(x)
 
         def visit(state: Arrays, blocks: Arrays, meetings: list[_Meeting]) -> Arrays:
@@ -115,10 +115,11 @@ class Ring(NamedTuple):
             state, seen = self._circulate(sweep, step, state, self._sent(own, sweep), keeps=keep_keys)
             kept.append(seen)
         state["out"] = state["out"].astype(x["q"].dtype)
-        return self._in_order(state, block), kept if keep_keys else None
+        return self._in_order(state, block), (kept, state) if keep_keys else None
 
     def backward(self, given: Arrays, wanted: tuple[str, ...], kept: Any = None) -> Arrays:
-        queries, block, x = given["q"].shape[-4], given["k"].shape[-3], self._prepared(given)
+        queries, block, (seen, results) = given["q"].shape[-4], given["k"].shape[-3], kept or (None, {})
+        x = self._prepared({name: array for name, array in given.items() if name not in results}) | results
 
         def visit(sums: Arrays, blocks: Arrays, meetings: list[_Meeting]) -> Arrays:
             for it in meetings:
@@ -141,7 +142,7 @@ class Ring(NamedTuple):
 
             sent = self._sent(own, sweep)
             found = sums | zero_gradients(sent, ("k", "v"))
-            found = self._circulate(sweep, step, found, sent, kept and kept[i], first_apart=True)[0]
+            found = self._circulate(sweep, step, found, sent, seen and seen[i], first_apart=True)[0]
             narrow = {name: array.astype(x["k"].dtype) for name, array in _of_keys(found).items()}
             returns.append((sweep, self._shifted(narrow, -sweep.hops[-1])))
             sums = found | _of_keys(sums)
