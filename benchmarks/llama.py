@@ -41,7 +41,6 @@ class Model:
     saves: Callable | None = None
 
 
-LLAMA2_7B = Model(32, 4096, 11008, 32, 32, 32000)
 LLAMA3_8B = Model(32, 4096, 14336, 32, 8, 128256)
 LLAMA3_70B = Model(80, 8192, 28672, 64, 8, 128256)
 

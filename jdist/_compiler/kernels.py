@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from jdist._compiler.hlo import HloOp, integers
+from jdist._cost.forms import fft_flops
 
 _SLICES = ("slice", "dynamic-slice", "gather")
 _IN_PLACE = {"dynamic-update-slice": 1, "scatter": -1}  # Which operand is written into the first.
@@ -14,9 +15,8 @@ _IN_PLACE = {"dynamic-update-slice": 1, "scatter": -1}  # Which operand is writt
 def flops(op: HloOp) -> int:
     """Of a product, a convolution or an FFT, XLA's own or a library's. A kernel of the user's does not tell its own."""
     if lengths := re.search(r"fft_length=\{([^}]*)", op.attributes):
-        sizes, is_real = integers(lengths[1]), "RFFT" in op.attributes
-        points = math.prod(sizes)
-        return round((2.5 if is_real else 5) * math.prod(op.shape[: -len(sizes)]) * points * math.log2(max(2, points)))
+        sizes = integers(lengths[1])
+        return round(fft_flops(math.prod(op.shape[: -len(sizes)]), math.prod(sizes), "RFFT" in op.attributes))
     if summed := re.search(r'lhs_contracting_dim(?:s=\{|ensions":\[)([^]}]*)', op.attributes):
         return 2 * math.prod(op.shape) * math.prod(op.operands[0].shape[dim] for dim in integers(summed[1]))
     if not (labels := re.search(r"dim_labels=\w+_(\w+)->(\w+)", op.attributes)):

@@ -94,8 +94,8 @@ class CompiledSchedule:
         traffic, products = kernels.traffic(op, fused), [x for x in (op, *fused) if kernels.flops(x)]
         if not products:
             return forms.loop_seconds(self._chip, 0, traffic, True)
-        left, right = (_dtype(x) for x in (products[0].operands * 2)[:2])  # An FFT has one.
-        share = forms.rate_share(self._chip, left, right)
+        dtypes = [_dtype(x) for x in products[0].operands[:2]]
+        share = forms.rate_share(self._chip, dtypes[0], dtypes[-1])
         return forms.product_seconds(self._chip, sum(map(kernels.flops, products)), traffic, share)
 
 

@@ -3,6 +3,7 @@
 `traffic` is the bytes that the op reads and writes. Sizes may be arrays, with an entry for each way to shard the op.
 """
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -107,3 +108,8 @@ def kernel_seconds(chip: Hardware, flops: Any, traffic: Any, share: float, is_gr
     """Fused attention, or a kernel of the user's."""
     arithmetic = _arithmetic(chip, flops * (_KERNEL_GRADIENT if is_gradient else 1), share)
     return _KERNEL_LAUNCHES * chip.launch + (arithmetic + _memory(chip, traffic)) / chip.kernel_share
+
+
+def fft_flops(count: int, points: int, is_real: bool) -> float:
+    """Of `count` transforms."""
+    return (2.5 if is_real else 5) * count * points * math.log2(max(2, points))

@@ -29,6 +29,7 @@ from jdist._lower.instructions import (
     transfer_of,
 )
 from jdist._lower.overlap import cover, finished_late, is_heavy, started_early
+from jdist._reshard.blocks import replaced
 from jdist._reshard.planner import plan_reshard
 from jdist._solve.assignment import Assignment
 
@@ -137,7 +138,9 @@ def _dims_of(i: Instruction, known: Mapping[Block, int], assignment: Assignment)
         return None
     if i.node.traits.identity and len(blocks) == 2 and blocks[0].shape == blocks[1].shape:
         return dict.fromkeys(blocks, known[blocks[first]])
-    if not (rule := i.node.primitive and program.rules[i.node]) or rule.cost or rule.padding is not None or rule.groups:
+    if not (rule := i.node.primitive and program.constraints[i.node].rule):
+        return None
+    if rule.cost or rule.padding is not None or rule.groups:
         return None
     # These lower only to mend the terms of a Partial.
     binds = (rule.pointwise or i.name == "dot_general") and not any(block.layout.partial for block in i.ins)
@@ -229,7 +232,7 @@ def _chunked(
 
 
 def _shorter(shape: Sequence[int], dim: int, count: int) -> tuple[int, ...]:
-    return tuple(n // count if d == dim else n for d, n in enumerate(shape))
+    return replaced(shape, dim, shape[dim] // count)
 
 
 def _on_chunk(

@@ -91,7 +91,7 @@ class Report:
 
     @property
     def utilization(self) -> float:
-        """The share of the chip's peak FLOP/s that the call reaches."""
+        """The share of the chip's peak 16-bit FLOP/s that the call reaches. With 8-bit products it may pass 1."""
         return self.flops / (self.seconds * self.hardware.flops) if self.seconds else 0.0
 
     @functools.cached_property

@@ -230,9 +230,9 @@ def _through(op: Any, of: Callable[[Any], Range]) -> Range:
         return Range(-of(op.ins[0]).high, -of(op.ins[0]).low)
     if op.name == "div" and _is_sum_of(op.ins[1], op.ins[0]) and of(op.ins[0]).low >= 0:
         return Range(0, 1)
-    if op.name in _CORNERS:
+    if op.name in _CORNERS and all(of(v).is_finite for v in op.ins):
         x, y = map(of, op.ins)
-        if x.is_finite and y.is_finite and not (op.name == "div" and y.has_zero):
+        if not (op.name == "div" and y.has_zero):
             corners = [_CORNERS[op.name](float(a), float(b)) for a in x for b in y]
             return Range(min(corners), max(corners))
     return Range()

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from jdist._cost.forms import fft_flops
 from jdist._reshard.target import current
 from jdist._rules.elementwise import leading_dims
 from jdist._rules.registry import rule
@@ -56,7 +57,7 @@ _row_major.def_vmap(lambda _size, _batched, x: (_row_major(x), True))
 @rule("fft")
 def _fft(op: Op) -> Rule:
     (x,), (out,), lengths = op.ins, op.outs, op.params["fft_lengths"]
-    mapped, points = x.ndim - len(lengths), math.prod(lengths)
+    mapped = x.ndim - len(lengths)
 
     def lower(site: Site) -> list[Array]:
         if not current().may_be_cpu:
@@ -64,5 +65,5 @@ def _fft(op: Op) -> Rule:
         # XLA's FFT on CPU fails on any layout but row-major, which a collective before it may not leave.
         return [_row_major(site.bind(_row_major(site.operands[0]))[0])]
 
-    flops = (5 if x.dtype == out.dtype else 2.5) * math.prod(x.shape[:mapped]) * points * math.log2(max(2, points))
+    flops = fft_flops(math.prod(x.shape[:mapped]), math.prod(lengths), x.dtype != out.dtype)
     return leading_dims(op, mapped, linear=((0,),), lower=lower, flops=flops)
