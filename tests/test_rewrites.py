@@ -173,7 +173,7 @@ def test_the_optimizer_s_state_is_made_trained_saved_and_loaded_on_the_host(tmp_
 
 
 # In 400, one of several joined sums is dead code.
-SEEDS = [*range(2, 25), 400]
+SEEDS = [*range(2, 25), 400, 778, 1269]
 
 
 @pytest.mark.integration

@@ -108,6 +108,23 @@ def test_a_map_runs_on_all_blocks_at_once():
     assert ([(c.kind, c.shape) for c in report.collectives], report.pipelines) == ([("all_reduce", ())], ())
 
 
+@pytest.mark.parametrize("run", ["pipeline", slow("scan")])
+def test_a_micro_batch_runs_a_stencil(run):
+    def smoothed(x, p):
+        wide = jnp.pad(x, ((0, 0), (1, 1), (0, 0)), "reflect")
+        return layer(wide[:, :-2] - wide[:, 2:] * jnp.arange(len(x))[:, None, None] / 8, p)
+
+    def staged(layers, x):
+        return jdist.pipeline(smoothed, x, layers, axis="pp", micro_batches=3)
+
+    model = functools.partial(scanned, layer=smoothed)
+    mesh, arrays, specs = make_mesh(pp=2, sp=2), (wide(2), normal(6, 16, 8)), (Spec("pp"), Spec(None, "sp"))
+    ours = jdist.spmdize(staged if run == "pipeline" else model, hardware=SLUGGISH)
+    (schedule,) = jdist.explain(ours, *jdist.distribute(arrays, mesh, specs)).pipelines
+    assert schedule.micro_batches > 1
+    check_with_gradient(ours, model, mesh, arrays, specs, (0, 1))
+
+
 @pytest.mark.slow
 def test_a_layer_that_mixes_rows_still_leaves_its_weights():
     model = functools.partial(scanned, layer=lambda x, p: layer(x - x.mean(0) - x.mean(1, keepdims=True), p))

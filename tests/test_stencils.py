@@ -13,8 +13,10 @@ from jax.sharding import AbstractMesh
 
 import jdist
 from jdist._ir import stencils
+from jdist._rewrite.steps import Tile
 from tests.audit import free_halos
 from tests.helpers import S0, S1, check, hostile, make_mesh, normal, quick
+from tests.test_rewrites import forcing
 
 MODES = "constant", "edge", "reflect", "symmetric", "wrap"
 ROW = 256 * 4
@@ -198,3 +200,27 @@ def test_random_chains(seeds, monkeypatch):
         print(seed)
         shape = np.random.default_rng(seed).integers(12, 33, 2).tolist()
         is_right(and_gradient(random_chain(seed)), make_mesh(x=sizes[0], y=sizes[1]), placements, normal(*shape))
+
+
+def convolved(w, x):
+    padded = jnp.pad(jnp.exp(x), ((0, 0), (1, 1), (2, 0)), "reflect")[:, None]
+    return lax.conv(padded, w[None, None, :3, :3], (1, 1), "VALID")[:, 0]
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 30), marks=pytest.mark.slow)], ids=str)
+def test_a_stencil_runs_on_tiles_of_its_batch(seeds, monkeypatch):
+    monkeypatch.setattr(stencils, "_GAIN", math.inf)
+    mesh, shape, tiled = make_mesh(x=2, y=3), (14, 13, 12), set()
+    for seed in seeds:
+        print(seed)
+        model = convolved if seed % 3 == 0 else lambda w, x, seed=seed: jax.vmap(random_chain(seed))(x * w)
+        fn = jax.value_and_grad(lambda w, x, model=model: jnp.sin(model(w, jnp.tanh(x))).sum(), (0, 1))
+        w, x = normal(*shape[1:]) / 4, normal(*shape)
+        args = w, hostile(x, mesh, [S0, S1])
+        with forcing(lambda ops, seed=seed: [Tile("tanh 0", 0, 2 + seed % 2, 2)]), free_halos():
+            step = jdist.spmdize(fn)
+            check(step(*args), jax.jit(fn)(w, x), tol=1e-3)
+            nodes = jdist.explain(step, *args)._program.graph.nodes
+        tiled |= {bool(node.params["stencil"].sizes) for node in nodes if node.name == "stencil"}
+    assert tiled == {True}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jdist._ir.factors import sources
 from jdist._ir.graph import Graph, Node
 from jdist._layout.layout import Layout, dtype_name
-from jdist._rewrite.passes import Passes
+from jdist._rewrite.passes import Passes, Reach
 from jdist._rewrite.resize import Resizer
 from jdist._rewrite.steps import Nest, Offload, Park, Recompute, Stage, Step, Tile
 from jdist._rewrite.units import Units
@@ -76,13 +76,8 @@ def _tile(step: Tile, source: Labelled, inputs: Sequence[Layout]) -> tuple[str, 
     graph, seeds = source.graph, step.seeds(source)
     anchor, cut = seeds[0][0], step.cut(seeds[0][0].shape[step.dim])
     count, lines = -(-cut.rows // cut.step), (anchor.producer.line,)  # type: ignore[union-attr]
-    units = Units(graph, anchor.scope)
-    passes = Passes(
-        units,
-        Resizer(step.first_cut(anchor.shape[step.dim])),
-        [seed for seed in seeds if seed[0].scope is anchor.scope],
-        step.share,
-    )
+    units, resizer = Units(graph, anchor.scope), Resizer(step.first_cut(anchor.shape[step.dim]))
+    passes = Passes(Reach.of(units, resizer, [seed for seed in seeds if seed[0].scope is anchor.scope]), step.share)
     times = f", in {len(passes.loops)} passes" * (len(passes.loops) > 1)
     placed = {node.outs[0]: layout for node, layout in zip(graph.inputs, inputs, strict=True)}
     is_whole_pass = anchor.scope is graph.root and (not step.share or anchor.producer.name == "ys")  # type: ignore[union-attr]

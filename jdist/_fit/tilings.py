@@ -1,13 +1,14 @@
 """Proposes tiles for the values that are largest at a program's peak, and estimates what each would save."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from jdist._fit.judge import Candidate
 from jdist._ir.graph import Node, Value
-from jdist._rewrite.passes import Passes
+from jdist._rewrite.passes import Passes, Reach
 from jdist._rewrite.resize import Cut, Resizer
 from jdist._rewrite.steps import Tile
 from jdist._rewrite.units import Units
@@ -54,22 +55,23 @@ def counts_of(rows: int) -> list[int]:
 
 def tilings(candidate: Candidate, resizer: Callable[[Cut], Resizer]) -> Iterator[Tiling]:
     seen: set[frozenset[tuple[Value, int]]] = set()
+    units_of = functools.cache(functools.partial(Units, candidate.source.graph))
     for anchor in _anchors(candidate):
-        node, units = anchor.producer, Units(candidate.source.graph, anchor.scope)
+        node, units = anchor.producer, units_of(anchor.scope)
         assert node
         for dim, size in enumerate(anchor.shape):
             lanes = candidate.ways(anchor, dim)
             if size < 2 * lanes and (lanes := math.gcd(size, lanes)) == size:
                 continue
             count = next((n for n in (2, 3, 5, 7) if size // lanes % n == 0), 2)
-            variants = []
+            step = Tile(candidate.source.labels[node], dim, count, lanes, result=node.outs.index(anchor))
+            if not (seeds := [seed for seed in step.seeds(candidate.source) if seed[0].scope is anchor.scope]):
+                continue
+            reach, variants = Reach.of(units, resizer(step.first_cut(size)), seeds), []
             for share in _SHARES:
-                step = Tile(candidate.source.labels[node], dim, count, lanes, share, node.outs.index(anchor))
-                seeds = [seed for seed in step.seeds(candidate.source) if seed[0].scope is anchor.scope]
-                passes = Passes(units, resizer(step.first_cut(size)), seeds, share) if seeds else None
-                if not passes or not passes.steps:
+                if not (passes := Passes(reach, share)).is_worth:
                     continue
-                found = _estimate(candidate, step, size, passes)
+                found = _estimate(candidate, dataclasses.replace(step, share=share), size, passes)
                 key = frozenset((v, passes.state(v)) for its in passes.loops for v in its.results)
                 if key not in seen and anchor in found.shrinks and found.saved(found.counts[-1]) > 0:
                     seen.add(key)

@@ -108,4 +108,17 @@ def buffers(graph: Graph, rules: Rules) -> set[Value]:
                 found.add(value)
             else:
                 fed[value] = sources
-    return found
+    return found | _kept_for_backward(graph, found)
+
+
+def _kept_for_backward(graph: Graph, stored: set[Value]) -> set[Value]:
+    """The results of dear ops that a backward pass would otherwise compute again, from the `stored` values."""
+    needed: set[Value] = set()
+    kept: set[Value] = set()
+    for node in reversed(graph.nodes):
+        is_again = any(value in needed and value not in stored for value in node.outs)
+        if is_again and node.traits.dear and not node.is_backward and node.outs[0].dtype.itemsize == 2:
+            kept.update(node.outs)
+        elif is_again or node.is_backward:
+            needed.update(node.ins)
+    return kept

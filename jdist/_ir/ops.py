@@ -19,6 +19,8 @@ class Traits(NamedTuple):
         stores: for a link, whether values wait in it from trip to trip, or from one pass to the other.
         stacks: for a link, whether it adds or takes a leading dim.
         fuses: whether XLA can compute it inside the loop of its user, with no buffer for its result.
+        dear: whether XLA, on 16-bit floats, would rather keep its result for a backward pass than compute it again.
+        draws: whether it makes random bits, each from its position.
         form: the kind of op that it is priced as, if its rule gives it FLOPs.
         steps: the instructions of the vector units that it takes for each element.
     """
@@ -36,6 +38,8 @@ class Traits(NamedTuple):
     stores: bool = False
     stacks: bool = False
     fuses: bool = True
+    dear: bool = False
+    draws: bool = False
     form: str = "vector"
     steps: int = 1
 
@@ -71,6 +75,8 @@ _TABLE = _table(
     ("xs ys hold", {"stores": True}),
     ("xs ys", {"stacks": True}),
     ("sort top_k cumsum cumprod cummax cummin cumlogsumexp gather take to_memory", {"fuses": False}),
+    ("tanh", {"dear": True}),
+    ("random_bits raw_bits", {"draws": True}),
     ("dot_general ring_dot sparse_dot scaled_dot scaled_matmul_wrapper", {"form": "product"}),
     ("ragged_dot_general", {"form": "grouped product"}),
     ("conv_general_dilated", {"form": "convolution"}),

@@ -282,11 +282,10 @@ class _Key:
 def _transposed(stencil: Stencil, trace: Tracer) -> Stencil | None:
     if not all(jnp.issubdtype(v.dtype, jnp.inexact) and v.ndim for v in stencil.sources + stencil.results):
         return None
-    whole, shapes = stencil.passage({})[0], [jax.ShapeDtypeStruct(v.shape, v.dtype) for v in stencil.sources]
-    assert whole
+    shapes = [jax.ShapeDtypeStruct(v.shape, v.dtype) for v in stencil.sources]
 
     def transpose(*cotangents: Any) -> Any:
-        return jax.linear_transpose(lambda *xs: whole.pull(xs, {}, None), *shapes)(list(cotangents))  # type: ignore[arg-type]
+        return jax.linear_transpose(stencil.on_whole_arrays, *shapes)(list(cotangents))
 
     graph = trace(transpose, stencil.results)
     found, sources = _Steps(graph), [node.outs[0] for node in graph.inputs]

@@ -84,7 +84,7 @@ class Sequencer:
             fields["overlapped"] = max(itertools.starmap(rule.overlapped, ways.items()), default=0)
         if rule and rule.scratch:
             fields["scratch"] = rule.scratch([block.shape for block in ins + outs], ways)
-        if node.name in ("random_bits", "raw_bits") and Target(self._machine, "").chip == "cpu":
+        if node.traits.draws and Target(self._machine, "").chip == "cpu":
             fields["scratch"] = _THREEFRY_BYTES * math.prod(outs[0].shape)
         return BlockOp(node=node, scope=scope, ins=ins, outs=outs, **fields)
 

@@ -12,8 +12,8 @@ from jdist._layout.grid import AnyMesh
 from jdist._pieces.piece import Body, body_of
 from jdist._pieces.promises import check_blocks, check_numbers
 from jdist._pieces.rows import SUM, MixedRowsError, Rows, rule_at
-from jdist._rules.kernel import Kernel, resized, sizes_of
-from jdist._rules.rule import Factor
+from jdist._rules.kernel import Kernel, resized
+from jdist._rules.rule import Factor, sizes_of
 
 
 class RuleChecker:

@@ -18,10 +18,10 @@ from jdist._ir.graph import Graph, Node, Scope, Value
 from jdist._ir.importer import import_jaxpr
 from jdist._ir.inliner import At
 from jdist._layout.grid import AnyMesh, Shape
-from jdist._pieces.rows import BITS, Follower, MixedRowsError, Rows, Share, State, counts_rows, reached
+from jdist._pieces.rows import Follower, MixedRowsError, Rows, Share, State, counts_rows, reached
 from jdist._reshard import blocks
 from jdist._rewrite.copier import Copier
-from jdist._rewrite.writer import OpenControl, Writer, traced
+from jdist._rewrite.writer import Labelled, OpenControl, Writer, traced
 from jdist._rules.random import bits_at
 from jdist._trace.lowering import without_refs
 from jdist._trace.notes import InStages
@@ -91,6 +91,22 @@ class Piecewise:
         self.results = [
             states.get(value) or (wanted.get(i) if share.rows > 1 else None) for i, value in enumerate(body.outputs)
         ]
+        self.stencils = {
+            node: self._spelled_out(node, needs)
+            for node, needs in self.follower.needs.items()
+            if node.name == "stencil" and any(isinstance(state, Rows) for state in needs)
+        }
+
+    def _spelled_out(self, node: Node, needs: Sequence[State]) -> "Piecewise":
+        """A piece runs a stencil's ops, so that its padding can be masked where it enters a sum among them."""
+        with node.context.manager:
+            jaxpr = traced(node.params["stencil"].on_whole_arrays, node.ins)
+        out = Writer(Labelled(self.body.graph, {}))
+        inputs = [out.input(jax.ShapeDtypeStruct(value.shape, value.dtype)) for value in node.ins]
+        graph = out.finish(out.inline(jaxpr, inputs, At(out.root, node.source)))
+        body = Body(graph, graph.root, inputs, [output.ins[0] for output in graph.outputs])
+        wanted = dict(enumerate(map(self.follower.states.get, node.outs)))
+        return Piecewise(body, self.share, dict(enumerate(needs)), wanted)
 
     def _is_relative(self, node: Node) -> bool:
         return not node.traits.view and not self.relative.isdisjoint(node.outs)
@@ -102,7 +118,8 @@ class Piecewise:
             for node, needs in self.follower.needs.items()
             if node.outs
         )
-        return draws or any(value not in self.relative for value, _ in self.origins)
+        is_told = any(value not in self.relative for value, _ in self.origins)
+        return draws or is_told or any(its.uses_positions for its in self.stencils.values())
 
     def _follow(self, given: Mapping[int, State], wanted: Mapping[int, State]) -> None:
         inputs, outputs = self.body.inputs, self.body.outputs
@@ -111,7 +128,7 @@ class Piecewise:
         self.origins = self.follower.follow(
             {inputs[i]: rows for i, rows in given.items() if isinstance(rows, Rows)},
             demands,
-            lambda value: value in free or bool(value.producer and value.producer.name in BITS),
+            lambda value: value in free or bool(value.producer and value.producer.traits.draws),
         )
         for value, rows in demands.items():
             if self.follower.states.get(value, rows) != rows and value.producer:
@@ -204,6 +221,13 @@ class PieceCopier(Copier):
     def _written(self, node: Node, states: Sequence[State], scope: Scope) -> Sequence[Value]:
         at, rule = At(scope, node.source), self.follower.rule(node)
         ins = [self._as(value, state, at) for value, state in zip(node.ins, states, strict=False)]
+        if node in self.function.stencils:
+            outer, self.out.unchecked = self.out.unchecked, self.out.unchecked | node.outs[0].manual
+            new, self.out.unchecked = (
+                PieceCopier(self.out, self.function.stencils[node], self.piece).run(ins, at),
+                outer,
+            )
+            return new
         shapes = [self.share.shape(v.shape, state) for v, state in zip(node.outs, states[len(ins) :], strict=True)]
         if counts_rows(node, states):
             fn = functools.partial(_by_position, node, shapes[0], states[-1], self.share.rows)

@@ -19,7 +19,6 @@ from jdist._reshard.blocks import replaced
 from jdist._rules import rule_for
 from jdist._rules.rule import Rule
 
-BITS = ("random_bits", "raw_bits")
 SUM = "sum"
 _CROSSINGS = ("to_local", "from_local")
 
@@ -202,7 +201,11 @@ class Follower:
         if node.name == "reshape":
             return self._reshaped(node, slot, rows)
         factor = rule and (rule.operands + rule.results)[slot][rows.dim]
-        if not rule or factor is None or not self._is_alike_for_all_rows(node, rule, factor):
+        if (
+            not rule
+            or factor is None
+            or not self._is_alike_for_all_rows(node, rule, factor, values[slot].shape[rows.dim])
+        ):
             return None
         found: list[State] = [
             Rows(dims.index(factor), rows.inner) if factor in dims else None for dims in rule.operands + rule.results
@@ -222,7 +225,7 @@ class Follower:
             found[rule.accumulator] = SUM
         return tuple(found) if self.params(node, found) is not None else None
 
-    def _is_alike_for_all_rows(self, node: Node, rule: Rule, factor: Any) -> bool:
+    def _is_alike_for_all_rows(self, node: Node, rule: Rule, factor: Any, size: int) -> bool:
         """A rule may shard a factor by working out where its block lies, which a piece does not know."""
         if factor == "group" or node.name == "custom_partitioning":
             return False
@@ -231,7 +234,8 @@ class Follower:
         if node.name == "ragged_dot_general":
             (ragged,) = node.params["ragged_dot_dimension_numbers"].lhs_ragged_dimensions
             return self._grouped or rule.operands[0][ragged] != factor
-        return bool(rule.resized or not rule.cost or not rule.cost(factor, 2))
+        # Windows may happen to lie within each half, and yet reach from row to row.
+        return bool(rule.resized or not rule.cost or not any(rule.cost(factor, k) for k in (2, max(size, 2))))
 
     def _sums(self, node: Node, rule: Rule, factor: Any, results: list[int]) -> bool:
         if rule.op != self._op or node.traits.selects or (factor not in rule.reduced and set(results) - {*rule.summed}):
@@ -279,7 +283,7 @@ class Follower:
     def made_from(self, value: Value, rows: Rows) -> tuple[State, ...] | None:
         """For a value that does not come of the rows, how the op that makes it can make a piece of it."""
         node = value.producer
-        if node not in self._inside or node.name == "carry" or self._skips(node):
+        if node not in self._inside or node.name in ("carry", "stencil") or self._skips(node):
             return None
         found = self.spread(node, len(node.ins) + node.outs.index(value), rows)
         return found if found and SUM not in found else None
@@ -311,7 +315,7 @@ def counts_rows(node: Node, states: Sequence[State]) -> bool:
     rows = states[-1]
     if not isinstance(rows, Rows) or any(states[: len(node.ins)]):
         return False
-    return node.name in BITS or (node.name == "iota" and node.params["dimension"] == rows.dim)
+    return node.traits.draws or (node.name == "iota" and node.params["dimension"] == rows.dim)
 
 
 def reached(nodes: Sequence[Node], sources: Iterable[Value]) -> set[Value]:

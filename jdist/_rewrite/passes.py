@@ -27,21 +27,31 @@ class Pass(NamedTuple):
     results: list[Value]  # What it puts together.
 
 
-class Passes:
-    """`steps` has the passes and the other units in an order to run them, and is empty if nothing can be tiled.
+class Reach(NamedTuple):
+    """The units that can run on tiles of some seeds' factor, with an option for each of their nodes."""
 
-    Values of at least `share` of the seeds' bytes are tiled, and all that lies between them.
-    """
+    units: Units
+    resizer: Resizer
+    largest_seed: int
+    able: dict[Node, dict[Node, Option]]
 
-    def __init__(self, units: Units, resizer: Resizer, seeds: Sequence[Seed], share: float) -> None:
-        self.units, self._resizer = units, resizer
-        most = max(value.nbytes for value, _ in seeds)
-        self._large = most * max(share, _LARGE)
-        followed = follow(units, resizer, seeds)
-        able: dict[Node, dict[Node, Option]] = {}
+    @classmethod
+    def of(cls, units: Units, resizer: Resizer, seeds: Sequence[Seed]) -> "Reach":
+        followed, able = follow(units, resizer, seeds), {}
         for unit in units.order:
-            if found := within(unit, units, followed, resizer) if unit.control else unit in followed:
-                able[unit] = found if unit.control else {unit: followed[unit]}  # type: ignore[assignment]
+            if unit.control and (found := within(unit, units, followed, resizer)):
+                able[unit] = found
+            elif not unit.control and unit in followed:
+                able[unit] = {unit: followed[unit]}
+        return cls(units, resizer, max(value.nbytes for value, _ in seeds), able)
+
+
+class Passes:
+    """Values of at least `share` of the seeds' bytes are tiled, and all that lies between them."""
+
+    def __init__(self, reach: Reach, share: float) -> None:
+        units, self._resizer, most, able = reach
+        self.units, self._large = units, most * max(share, _LARGE)
         self.options = {node: option for options in able.values() for node, option in options.items()}
         core = [unit for unit in able if self._touches(unit, most * share)]
         region = able.keys() & self._closure(core, self._before) & self._closure(core, self._after)
@@ -57,8 +67,7 @@ class Passes:
                 break
             region -= dropped
         repeats = sum(len(its.units) for its in self._passes.values())
-        is_worth = 0 < repeats <= _MOST_REPEATS * len(self._tiled)
-        self.steps = self._ordered() if is_worth and not self._cuts_on_host() else []
+        self.is_worth = 0 < repeats <= _MOST_REPEATS * len(self._tiled) and not self._cuts_on_host()
 
     def _cuts_on_host(self) -> bool:
         """Only a device can slice an array, or put one together."""
@@ -69,7 +78,7 @@ class Passes:
 
     @property
     def loops(self) -> list[Pass]:
-        return [step for step in self.steps if isinstance(step, Pass)]
+        return [its for its in reversed(self._passes.values()) if its.units]
 
     def state(self, value: Value) -> int:
         """As a pass makes it."""
@@ -179,8 +188,8 @@ class Passes:
             if value and maker in self._tiled and not ends and is_made_here:
                 yield maker
 
-    def _ordered(self) -> list[Node | Pass]:
-        """As near to the order of the program as the passes allow."""
+    def ordered(self) -> list[Node | Pass]:
+        """The passes and the other units, as near to the order of the program as the passes allow."""
         units, tiled = self.units, self._tiled
         steps: dict[Node | int, Node | Pass] = {unit: unit for unit in units.order if unit not in tiled}
         steps |= {level: its for level, its in self._passes.items() if its.units}

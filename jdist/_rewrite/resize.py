@@ -20,8 +20,6 @@ from jdist._rules import rule_for
 from jdist._rules.rule import PARTIAL_OTHER, Option, Rule, Site
 
 _AXIS = "tile"
-# They are written anew for each tile: the first by its shape, and the others from the tile's positions.
-RESHAPE, POSITIONAL = "reshape", ("iota", "random_bits", "raw_bits")
 
 
 class Cut(NamedTuple):
@@ -81,13 +79,13 @@ class Resizer:
             return False
         if PARTIAL_OTHER in option.ins and rule.op == "prod":
             return False
-        if node.name == RESHAPE or not node.primitive:
+        if node.name == "reshape" or not node.primitive:
             return True
         if rule.resized:
             return all(self.params(node, option, rows) is not None for rows in self.cut.sizes)
         if len(sizes) > 1 or (rule.cost and rule.cost(option.factor, 2)):
             return False
-        return not rule.lower or node.name in POSITIONAL or self._lowers(node, option)
+        return not rule.lower or is_positional(node) or self._lowers(node, option)
 
     def _lowers(self, node: Node, option: Option) -> bool:
         return all(self.lowered(node, option, rows) for rows in self.cut.sizes)
@@ -103,12 +101,12 @@ class Resizer:
         """Of the same op on a tile. None if the op's lowering must be spelled out."""
         rule = self.rule(node)
         assert rule
-        if node.name == RESHAPE:
+        if node.name == "reshape":
             return {**node.params, "new_sizes": self.shapes(node, option, rows)[0]}
         if rule.resized:
             with settings_of(node):
                 return rule.resized(option.factor, self._operands(node, option, rows))
-        if node.name in POSITIONAL:
+        if is_positional(node):
             return None
         return None if rule.lower and not self.lowered(node, option, rows).is_same else node.params  # type: ignore[union-attr]
 
@@ -172,6 +170,11 @@ class HopefulResizer(Resizer):
         if not self._known.get(key):
             self._known[key] = super()._lowers(node, option)
         return self._known[key]
+
+
+def is_positional(node: Node) -> bool:
+    """Such an op is written anew for each tile, from the tile's positions."""
+    return node.name == "iota" or node.traits.draws
 
 
 def settings_of(node: Node) -> Any:

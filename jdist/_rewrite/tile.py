@@ -14,8 +14,8 @@ from jdist._layout.grid import Shape
 from jdist._reshard import blocks
 from jdist._rewrite.copier import Copier
 from jdist._rewrite.follow import Seed
-from jdist._rewrite.passes import Pass, Passes
-from jdist._rewrite.resize import POSITIONAL, Cut, Resizer, settings_of
+from jdist._rewrite.passes import Pass, Passes, Reach
+from jdist._rewrite.resize import Cut, Resizer, is_positional, settings_of
 from jdist._rewrite.units import Units
 from jdist._rewrite.writer import Labelled, OpenScan, Writer, traced
 from jdist._rules.random import bits_at
@@ -37,8 +37,8 @@ def tiled(source: Labelled, seeds: Sequence[Seed], cut: Cut, share: float) -> La
     for scope in dict.fromkeys(value.scope for value, _ in seeds):
         if any(outer.encloses(scope) or scope.encloses(outer) for outer in plans):
             continue
-        plan = Passes(Units(source.graph, scope), resizer, [seed for seed in seeds if seed[0].scope is scope], share)
-        if plan.steps:
+        reach = Reach.of(Units(source.graph, scope), resizer, [seed for seed in seeds if seed[0].scope is scope])
+        if (plan := Passes(reach, share)).is_worth:
             plans[scope] = plan
     return _Tiler(Writer(source), plans, resizer, seeds[0][0].producer.source).copied() if plans else None  # type: ignore[union-attr]
 
@@ -49,7 +49,7 @@ class _Tiler(Copier):
         self.plans, self.resizer, self.zeros, self._source = plans, resizer, facts.zeros(self.graph), source
 
     def body(self, old: Scope, new: Scope) -> None:
-        for step in self.plans[old].steps if old in self.plans else self.graph.body(old):
+        for step in self.plans[old].ordered() if old in self.plans else self.graph.body(old):
             if isinstance(step, Pass):
                 self._loop(self.plans[old], step, new)
             else:
@@ -164,7 +164,7 @@ class _Trip(Copier):
             self.bind(node, ins, scope, shapes, params)
             return
         first = len(self.out.nodes)
-        if node.name in POSITIONAL:
+        if is_positional(node):
             outs = self._positional(node, ins, shapes[0], option.outs[0], at)
         else:
             lowered, pairs = (

@@ -16,7 +16,7 @@ from jdist._identity import Same
 from jdist._layout.grid import ceil_div
 from jdist._reshard import blocks
 from jdist._rules.registry import rule
-from jdist._rules.rule import Factor, Factors, Op, Rule, Site
+from jdist._rules.rule import Factor, Factors, Op, Rule, Site, sizes_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,10 +74,6 @@ kernel_p.multiple_results = True
 kernel_p.def_impl(_run)
 kernel_p.def_effectful_abstract_eval(lambda *_, kernel, jaxpr: (jaxpr.out_avals, jaxpr.effects))
 mlir.register_lowering(kernel_p, mlir.lower_fun(_run, multiple_results=True))
-
-
-def sizes_of(factor: Factor, arrays: Sequence[Any], factors: Sequence[Factors]) -> set[int]:
-    return {x.shape[dims.index(factor)] for x, dims in zip(arrays, factors, strict=True) if factor in dims}
 
 
 def resized(

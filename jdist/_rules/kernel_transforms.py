@@ -19,8 +19,8 @@ from jax.interpreters import ad, batching
 
 from jdist._compat import opened
 from jdist._layout.grid import ceil_div
-from jdist._rules.kernel import Kernel, kernel_p, resized, sizes_of
-from jdist._rules.rule import Factor, Factors
+from jdist._rules.kernel import Kernel, kernel_p, resized
+from jdist._rules.rule import Factor, Factors, sizes_of
 
 
 def _is_float(x: Any) -> bool:

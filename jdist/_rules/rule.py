@@ -156,3 +156,7 @@ def same_dims(value: Any) -> Factors:
 
 def dims_but(value: Any, whole: Sequence[int]) -> Factors:
     return tuple(None if d in whole else d for d in range(value.ndim))
+
+
+def sizes_of(factor: Factor, arrays: Sequence[Any], factors: Sequence[Factors]) -> set[int]:
+    return {x.shape[dims.index(factor)] for x, dims in zip(arrays, factors, strict=True) if factor in dims}

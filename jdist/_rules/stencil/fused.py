@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -11,8 +11,9 @@ from jax import Array
 from jax.extend.core import Primitive
 from scipy.cluster.hierarchy import DisjointSet
 
+from jdist._layout.grid import Grid
 from jdist._rules.registry import rule
-from jdist._rules.rule import Factor, Factors, Op, Rule, Site
+from jdist._rules.rule import Factor, Factors, Op, Rule, Site, sizes_of
 from jdist._rules.stencil.halos import CannotShardError
 from jdist._rules.stencil.passage import Passage, Place
 from jdist._rules.stencil.steps import Context, Step
@@ -30,6 +31,7 @@ class Stencil:
         placed: values that are computed once, each position on the device that has its place, and fetched from there.
         summed: dims that a convolution sums over, where its terms can pass through to the only result.
         transposed: for a linear stencil, its transpose. By that, terms are added up before they are sent.
+        sizes: the length of each factor along which it runs on a tile of the arrays that were traced.
     """
 
     key: Any = field(repr=False)
@@ -41,6 +43,7 @@ class Stencil:
     is_linear: bool = field(default=False, compare=False)
     flops: float = field(default=0, compare=False)
     transposed: "Stencil | None" = field(default=None, compare=False, repr=False)
+    sizes: tuple[tuple[Factor, int], ...] = ()
 
     @functools.cached_property
     def context(self) -> Context:
@@ -76,7 +79,7 @@ class Stencil:
             )
             for v in values
         }
-        return Context(factors, periodic)
+        return Context(factors, periodic, dict(self.sizes))
 
     def dims(self, values: Sequence[Any]) -> tuple[Factors, ...]:
         return tuple(self.context.factors[value] for value in values)
@@ -106,6 +109,27 @@ class Stencil:
             if other and (not own or other.received < own.received):
                 return other, names
         return own, None
+
+    def resized(self, factor: Factor, size: int) -> "Stencil | None":
+        """The same on a part of `factor`, if every step treats all its positions alike."""
+        factors, lengths = self.context.factors, set()
+        for step in self.steps:
+            for value, names in zip((*step.ins, step.out), step.dims, strict=True):
+                for name, its, length in zip(names, factors[value], value.shape, strict=True):
+                    if its == factor and (name in (None, "group", *step.moved) or value.literal is not None):
+                        return None
+                    lengths.update([length] * (its == factor))
+        if len(lengths) != 1:
+            return None
+        sizes, mirrored = dict(self.sizes), (self._mirrored or {}).get(factor)
+        transposed = self.transposed.resized(mirrored, size) if self.transposed and mirrored is not None else None
+        flops = self.flops * size / sizes.get(factor, *lengths)
+        return replace(self, flops=flops, transposed=transposed, sizes=tuple(sorted((sizes | {factor: size}).items())))
+
+    def on_whole_arrays(self, *operands: Array) -> list[Array]:
+        passage = _passage(self, ())
+        assert passage
+        return passage.pull(operands, {}, Grid((), ()))
 
     def received(self, factor: Factor, k: int) -> float:
         passage = self.passage({factor: k})[0]
@@ -137,7 +161,17 @@ def _stencil(op: Op) -> Rule:
         passage = stencil.passage(ways)[0]
         return passage.held if passage else 0
 
+    @functools.cache
+    def on_tile(factor: Factor, size: int) -> Mapping[str, Any] | None:
+        return {"stencil": tile} if (tile := stencil.resized(factor, size)) else None
+
+    def resized(factor: Factor, operands: Sequence[Any]) -> Mapping[str, Any] | None:
+        size = min(sizes_of(factor, operands, dims[0]), default=0)
+        return on_tile(factor, size) if size else None
+
     linear = (tuple(range(len(op.ins))),) * stencil.is_linear
     dims = stencil.dims(stencil.sources), stencil.dims(stencil.results)
     cost = functools.cache(stencil.received)
-    return Rule(*dims, linear, lower=lower, cost=cost, flops=stencil.flops, masks=False, scratch=scratch)
+    return Rule(
+        *dims, linear, lower=lower, cost=cost, flops=stencil.flops, masks=False, resized=resized, scratch=scratch
+    )

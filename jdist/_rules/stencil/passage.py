@@ -47,7 +47,7 @@ class Passage:
         ways: Mapping[Factor, int],
     ) -> None:
         self._sources, self._context, self._placed = sources, context, placed
-        self._all = Box((), {factor: np.ones(k, bool) for factor, k in ways.items()})
+        self._all = Box((), {factor: np.ones(k, bool) for factor, k in ways.items()}, context.sizes)
         self._requests: dict[Any, list[Box]] = defaultdict(list)
         self._hulls: dict[Any, tuple[list[Box], list[tuple[int, Box]]]] = {}
         self._fetches: dict[Any, list[_Fetch]] = {}
@@ -77,7 +77,7 @@ class Passage:
 
     def _even(self, value: Any) -> Box:
         spans = map(self._all.even, self._context.factors[value], value.shape)
-        return Box(tuple(spans), self._all.users)
+        return self._all._replace(spans=tuple(spans))
 
     def _own(self, value: Any) -> Box:
         box, (dim, offset, scale, size) = self._even(value), self._placed[value]

@@ -91,10 +91,14 @@ class Span:
 
 
 class Box(NamedTuple):
-    """A span for each dim. `users` has, for each sharded factor, the devices along it that have a use for the box."""
+    """A span for each dim. `users` has, for each sharded factor, the devices along it that have a use for the box.
+
+    `sizes` has the length of each factor along which the arrays are a tile of those that were traced.
+    """
 
     spans: tuple[Span, ...]
     users: Mapping[Factor, np.ndarray]
+    sizes: Mapping[Factor | None, int]
 
     @property
     def shape(self) -> Shape:
@@ -106,18 +110,20 @@ class Box(NamedTuple):
 
     def of(self, spans: Sequence[Span]) -> "Box":
         """A box that this one is made from."""
-        return Box(tuple(spans), {**self.users, **{s.factor: s.active for s in spans if s.factor is not None}})
+        users = {**self.users, **{s.factor: s.active for s in spans if s.factor is not None}}
+        return Box(tuple(spans), users, self.sizes)
 
     def along(self, dim: int, span: Span) -> "Box":
         return self.of(blocks.replaced(self.spans, dim, span))
 
     def whole(self, factor: Factor | None, size: int) -> Span:
         """All of a dim, on the devices that have a use for this box."""
-        users = self.users.get(factor, np.ones(1, bool))
+        users, size = self.users.get(factor, np.ones(1, bool)), self.sizes.get(factor, size)
         zeros = np.zeros(len(users), np.int64)
         return Span(factor if factor in self.users else None, zeros, size, zeros, size * users)
 
     def even(self, factor: Factor | None, size: int) -> Span:
+        size = self.sizes.get(factor, size)
         return Span.even(factor, size, len(self.users[factor])) if factor in self.users else Span.even(None, size, 1)
 
 
@@ -130,7 +136,7 @@ def merged(boxes: Sequence[Box], periods: Sequence[int | None]) -> tuple[list[Bo
         for h, hull in enumerate(hulls):
             spans = [s.nearest(t, n) if n else s for s, t, n in zip(box.spans, hull.spans, periods, strict=True)]
             users = {factor: its | box.users[factor] for factor, its in hull.users.items()}
-            both = Box(tuple(map(Span.hull, hull.spans, spans)), users)
+            both = Box(tuple(map(Span.hull, hull.spans, spans)), users, box.sizes)
             if math.prod(both.shape) <= math.prod(hull.shape) + math.prod(box.shape):
                 hulls[h], places[i] = both, (h, box.of(spans))
                 break

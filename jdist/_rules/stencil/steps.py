@@ -20,10 +20,14 @@ from jdist._rules.stencil.spans import Box, Sharded, Span, joined, masked, overl
 
 
 class Context(NamedTuple):
-    """For each value of a stencil: the factors of its dims, and the dims whose ends a span may go around."""
+    """For each value of a stencil: the factors of its dims, and the dims whose ends a span may go around.
+
+    `sizes` is as in a `Box`.
+    """
 
     factors: Mapping[Any, Factors]
     periodic: Mapping[Any, frozenset[int]]
+    sizes: Mapping[Factor | None, int]
 
 
 class Work(NamedTuple):
