@@ -69,6 +69,13 @@ def unrolled(mesh):
     return step, [weights, shaped(mesh, (1 << 15, 4096), [S0, S0], "bfloat16")]
 
 
+def gelu(mesh):
+    """The compiler keeps each tanh for the backward pass."""
+    step = gradient(lambda weights, x: functools.reduce(lambda x, w: jax.nn.gelu(x @ w[0]) @ w[1], weights, x))
+    weights = [[shaped(mesh, shape, [R, R], "bfloat16") for shape in ((128, 4096), (4096, 128))]] * 6
+    return step, [weights, shaped(mesh, (1 << 18, 128), [S0, S0], "bfloat16")]
+
+
 def pipeline(mesh):
     step = gradient(lambda w, x: jdist.pipeline(block, x, w, axis="y", micro_batches=8))
     return step, [stacked(mesh, 8, [[R, S0]] * 2), shaped(mesh, (1 << 15, 1024), [S0, R], "bfloat16")]
@@ -156,7 +163,7 @@ def test_a_small_program_compiles_as_explained(program):
     assert_as_explained(compiled(program), slack=2 * WORKSPACE)
 
 
-@pytest.mark.parametrize("program", [tensor_parallel, unrolled, pipeline, experts], ids=lambda its: its.__name__)
+@pytest.mark.parametrize("program", [tensor_parallel, unrolled, gelu, pipeline, experts], ids=lambda its: its.__name__)
 def test_a_gradient_compiles_as_explained(program):
     report = compiled(program)
     assert_as_explained(report)
@@ -201,7 +208,7 @@ def test_collectives_overlap_on_an_a100_and_under_the_user_s_jit_if_given_the_op
     assert given.seconds < bare.seconds
 
 
-def test_tune_confirms_its_plan_with_the_compiler():
+def test_tune_confirms_its_plan_with_the_compiler(tmp_path):
     def step(w, x):
         return jax.grad(lambda w: functools.reduce(lambda x, w: jnp.tanh(x @ w), w, x).var())(w)
 
@@ -213,6 +220,10 @@ def test_tune_confirms_its_plan_with_the_compiler():
     assert not jdist.explain_compiled(unchecked.step, *unchecked.distribute(*shapes)).fits
     best = jdist.tune(step, *shapes, devices=devices, hardware=chip)
     assert jdist.explain_compiled(best.step, *best.distribute(*shapes)).fits
+    # So is one that was made with no compiler, once it meets one.
+    jdist.tune(step, *shapes, devices=2, hardware=chip).save(tmp_path / "plan.json")
+    loaded = jdist.load_plan(tmp_path / "plan.json", step, *shapes, devices=devices)
+    assert jdist.explain_compiled(loaded.step, *loaded.distribute(*shapes)).fits
 
 
 @pytest.mark.parametrize("chip", _GPUS)

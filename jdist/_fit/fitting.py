@@ -27,10 +27,14 @@ from jdist._solve.solver import canonical_axes
 
 
 class Pinned(NamedTuple):
-    """A recipe that was chosen for arguments of these shapes. For others, it is chosen anew."""
+    """A recipe that was chosen for arguments of these shapes. For others, it is chosen anew.
+
+    If it `may_grow`, it is only where the search starts.
+    """
 
     recipe: Recipe
     shapes: tuple[tuple[int, ...], ...] | None
+    may_grow: bool = False
 
     @property
     def parked(self) -> Recipe:
@@ -115,11 +119,13 @@ def fitted(task: Task, rewrite: bool | Pinned) -> Fitted:
     # The rewrites do not follow what runs on a sub-mesh.
     if not rewrite or task.written.submeshes:
         return task.planned()
-    if isinstance(rewrite, Pinned) and rewrite.holds_for(task.written):
-        return task.planned(rewrite.recipe, applied(task.source, rewrite.recipe) if rewrite.recipe else None)
-    recipe = rewrite.parked if isinstance(rewrite, Pinned) else ()
+    pinned = rewrite if isinstance(rewrite, Pinned) else Pinned((), None)
+    holds = pinned.holds_for(task.written)
+    recipe = pinned.recipe if holds else pinned.parked
     plain = task.planned(recipe, applied(task.source, recipe) if recipe else None)
-    first, usage = _in_stages(plain), plain.solution.usage
+    if holds and (plain.solution.fits or not pinned.may_grow):
+        return plain
+    first, usage = plain if holds else _in_stages(plain), plain.solution.usage
     starts = [plain] if first is plain else [first, plain]
     # Any other rewrite could join the two parts of a program that is run so.
     if task.written.graph.late or usage.arguments + usage.results - usage.donated > task.limits.memory:

@@ -10,6 +10,7 @@ from jdist._fit.judge import Candidate, Judge
 from jdist._fit.moves import Move, Moves, Rest
 from jdist._fit.recounts import recounts
 from jdist._fit.replays import Replay, Replays
+from jdist._ir.graph import Graph
 from jdist._rewrite.steps import Park, Recipe, Recompute, Stage
 from jdist._rewrite.writer import Labelled
 
@@ -70,8 +71,7 @@ class Search:
 
     def run(self, effort: float = 1, within: float = math.inf) -> Candidate:
         """Goes on from what was added. Only a plan that takes less than `within` seconds is of use."""
-        size = len(self.tried[0].source.graph.nodes)
-        tries = math.ceil(effort * min(max(_TRIED_NODES / size, _FEWEST_TRIES), _MOST_TRIES))
+        tries = math.ceil(effort * min(max(affordable(self.tried[0].source.graph), _FEWEST_TRIES), _MOST_TRIES))
         while self._goes_on(tries, within):
             bound = (1 - _GAIN) * min(within, self.best.seconds if self.best.over <= 0 else math.inf)
             ranked: dict[Move | Candidate, tuple[float, Rest]] = {
@@ -148,6 +148,11 @@ class Search:
         while not (rewritten := self._source(recipe)):
             recipe = recipe[:-1]
         return None if (recipe, price) in self._seen else self.add(self.judge(recipe, rewritten, price))
+
+
+def affordable(graph: Graph) -> float:
+    """How many plans of it are a fair amount of work."""
+    return _TRIED_NODES / len(graph.nodes)
 
 
 def _is_as_good(other: Candidate, candidate: Candidate) -> bool:

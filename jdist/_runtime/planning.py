@@ -6,7 +6,7 @@ import jax
 from jax.sharding import Mesh
 
 from jdist._cost.machine import Machine
-from jdist._fit.fitting import Task, fitted
+from jdist._fit.fitting import Pinned, Task, fitted
 from jdist._fit.obstacles import obstacles
 from jdist._ir.graph import DEVICE, Graph, Value
 from jdist._layout.storage import Spec
@@ -61,8 +61,9 @@ def _is_in_doubt(program: Program) -> bool:
 
 
 def _confirmed(program: Program, task: Task) -> Program:
-    """Plans again under a cap that is tighter by as much as the prediction was short. Pinned rewrites stay."""
+    """Plans again under a cap that is tighter by as much as the prediction was short. Pinned rewrites may get more."""
     settings, tried = program.settings, list[Program]()
+    rewrite = settings.rewrite._replace(may_grow=True) if isinstance(settings.rewrite, Pinned) else settings.rewrite
     while True:
         compiled, fixed = _compiled_temporaries(program), program.usage.peak - _temporaries(program)
         program.excess = max(0, fixed + compiled - settings.capacity)
@@ -73,7 +74,7 @@ def _confirmed(program: Program, task: Task) -> Program:
             break
         cap = fixed + 0.95 * _temporaries(program) * (settings.capacity - fixed) / compiled
         tighter = dataclasses.replace(task, limits=task.limits._replace(memory=cap, is_hard=True))
-        program = Program(settings, fitted(tighter, settings.rewrite))
+        program = Program(settings, fitted(tighter, rewrite))
         if program.usage.peak >= tried[-1].usage.peak:
             break
         check_collectives(program.solution.program, settings.strict)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from jdist._cost.hardware import Hardware
 from jdist._layout.grid import Axes, Grid, Shape
 
-_MOST_MESHES = 10
+_FEWEST_MESHES, _MOST_MESHES = 3, 10
 _SPARE_NAMES = "xyzuvw"
 # The nearest axis starts with so many devices, or with those of a node if they are fewer.
 _NEAR = 8
@@ -67,7 +67,9 @@ def _filling(count: int, shape: Shape) -> Shape:
     return sizes if math.prod(sizes) == count else ()
 
 
-def first_meshes(count: int, named: Axes, hardware: Hardware, largest: Shape = ()) -> list[Grid]:
+def first_meshes(
+    count: int, named: Axes, hardware: Hardware, largest: Shape = (), most: float = math.inf
+) -> list[Grid]:
     """Meshes of the axes that the step names and one more; or of two, if it names none.
 
     If no two dims of its `largest` array have room for all devices, the first has an axis for each dim that it takes.
@@ -78,7 +80,7 @@ def first_meshes(count: int, named: Axes, hardware: Hardware, largest: Shape = (
     usual = sorted(_distinct(grids, named, hardware), key=lambda g: g.sizes[-1] * (len(g.sizes) > 1))
     sizes = () if named else _filling(count, largest)
     filling = [Grid(tuple(itertools.islice(spare_names(()), len(sizes))), sizes)] if sizes else []
-    return _thinned(filling + usual, _MOST_MESHES)
+    return _thinned(filling + usual, round(min(max(most, _FEWEST_MESHES), _MOST_MESHES)))
 
 
 def finer_meshes(grid: Grid, named: Axes, hardware: Hardware, most: int) -> list[Grid]:

@@ -50,7 +50,7 @@ class Misfit(NamedTuple):
 def _fewest_devices(trials: Trials, count: int, peak: float, named: Axes, chip: Hardware) -> int | None:
     """The count is doubled until the step fits, or until that stops helping."""
     while (count := 2 * count) <= MAX_DEVICES:
-        grids, before = first_meshes(count, named, chip, trials.largest), peak
+        grids, before = first_meshes(count, named, chip, trials.largest, trials.affordable), peak
         for grid in dict.fromkeys((grids[0], grids[len(grids) // 2])):
             if (peak := min(peak, trials.on(AbstractMesh(*grid[::-1]), lean=True).best.peak)) <= trials.capacity:
                 return count

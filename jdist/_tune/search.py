@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import itertools
-import math
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,30 +18,25 @@ from jdist._cost.hardware import Hardware, hardware_for
 from jdist._fit.fitting import Pinned
 from jdist._fit.notes import summary
 from jdist._layout.device_order import make_mesh
-from jdist._layout.grid import MAX_DEVICES, AnyMesh, Axes, Grid
+from jdist._layout.grid import MAX_DEVICES, AnyMesh
 from jdist._layout.meshes import describe_mesh
 from jdist._layout.parse import Placements
 from jdist._runtime.arguments import is_dynamic, locate
 from jdist._runtime.options import checked_argnums, checked_dtype, checked_memory, checked_rewrite
 from jdist._runtime.signature import Options
 from jdist._runtime.spmdize import Spmdized
-from jdist._tune.expert_meshes import for_experts
-from jdist._tune.meshes import finer_meshes, first_meshes
 from jdist._tune.misfits import Misfit
 from jdist._tune.plans import TunedPlan
 from jdist._tune.plots import Estimate
-from jdist._tune.stage_meshes import for_a_pipeline, in_stages, on_its_own_mesh
-from jdist._tune.staged_trials import StagedTrials
-from jdist._tune.trials import Trial, Trials
+from jdist._tune.screening import TIE, screened_meshes
+from jdist._tune.trials import Trial, Trials, is_much_the_same
 
 # So many of the screened meshes are planned in full; one fewer of a step with rewrites or stages, which is slower.
 _FINALISTS = 3
-# Meshes within this share of the best time count as equal, and the simpler goes first.
-_TIE = 0.003
+# A step of which no more plans than this are affordable has no runners-up planned for their own sake.
+_FEW_PLANS = 5
 # A second search on a mesh is worth it for this share of the time.
 _AGAIN = 0.03
-# A mesh of one more axis is tried for a step of up to this many variables, or for one that names its axes.
-_SMALL_STEP, _FINER_MESHES = 500, 3
 
 Other = tuple[Callable[..., Any], Sequence[Any], float]
 
@@ -125,26 +119,23 @@ def searched(
     options = options._replace(hardware=chip, mesh=None)
     trials = Trials(fn, args, options, options.memory or chip.memory, out_placements)
     named = () if own else trials.named_axes((axes,) if isinstance(axes, str) else tuple(axes), count)
+
+    def on_its_mesh(trial: Trial, anew: bool) -> TunedPlan | None:
+        mesh = own or (make_mesh(*trial.grid[::-1], devices=real) if real else AbstractMesh(*trial.grid[::-1]))
+        make = functools.partial(TunedPlan, fn, args, mesh, trial.layouts, out_placements=out_placements)
+        plan = _planned(make, trial, options, anew)
+        bar.update()
+        return plan
+
     with tqdm(desc="tune", unit="plan", leave=False, disable=None) as bar:
-        screened = _screened(trials, own, count, named, chip, bar)
-        plans, errors, done = {}, list[ValueError](), dict[Grid, float]()
-        finalists = screened[: _FINALISTS - bool(screened[0].best.recipe or screened[0].best.source.stages)]
-        # Rewrites are chosen anew only for a mesh that they failed on and that could still win, until one fits.
-        for anew, trial in itertools.product((False, True), (trial for trial in finalists if trial.best.over <= 0)):
-            could_win = (1 + _AGAIN) * trial.best.seconds < min(done.values(), default=math.inf)
-            if anew and not (trial.best.recipe and trial.grid not in done and could_win):
-                continue
-            mesh = own or (make_mesh(*trial.grid[::-1], devices=real) if real else AbstractMesh(*trial.grid[::-1]))
-            make = functools.partial(TunedPlan, fn, args, mesh, trial.layouts, out_placements=out_placements)
-            if plan := _planned(make, trial, options, anew):
-                done[trial.grid] = plan.report.seconds
-                try:
-                    plans[plan] = plan.report.seconds + _seconds_of_others(plan, others)
-                except ValueError as error:
-                    errors.append(error)
-                if anew:
-                    break
-            bar.update()
+        screened = screened_meshes(trials, own, count, named, chip, bar)
+        finalists = _finalists(screened, on_its_mesh, trials.affordable)
+    plans, errors = dict[TunedPlan, float](), list[ValueError]()
+    for plan in finalists:
+        try:
+            plans[plan] = plan.report.seconds + _seconds_of_others(plan, others)
+        except ValueError as error:
+            errors.append(error)
     # Each other function may want the weights elsewhere, and be called often enough to have its way.
     for other, its_args, _ in (other for other in others if other[2]):
         alone = with_own_options(other, Options(own, hardware=chip, memory=options.memory))
@@ -157,7 +148,7 @@ def searched(
         raise errors[0]
     if not plans:
         return Misfit(trials, screened[0], None if own else named, options)
-    tied = (1 + _TIE) * min(plans.values())
+    tied = (1 + TIE) * min(plans.values())
     best, *rest = sorted(plans, key=lambda plan: (max(plans[plan], tied), len(plan.mesh.axis_names), plans[plan]))
     best.runners_up = tuple(plan for plan in rest if not _splits_for_nothing(plan, best))[: _FINALISTS - 1]
     best.screened = tuple(
@@ -166,6 +157,30 @@ def searched(
         for recipe, seconds, peak in trial.tried
     )
     return best
+
+
+def _finalists(
+    screened: Sequence[Trial], planned: Callable[[Trial, bool], TunedPlan | None], affordable: float
+) -> list[TunedPlan]:
+    """The best trials, planned in full. One that cannot win is only worth that as a runner-up."""
+    first, plans, unplanned = screened[0].best, list[TunedPlan](), list[Trial]()
+    trials = [
+        trial for trial in screened[: _FINALISTS - bool(first.recipe or first.source.stages)] if trial.best.over <= 0
+    ]
+
+    def could_win(trial: Trial, by: float) -> bool:
+        return all((1 + by) * trial.best.seconds < plan.report.seconds for plan in plans)
+
+    for trial in trials:
+        is_of_interest = affordable > _FEW_PLANS and not (first.recipe and is_much_the_same(trial.best, first))
+        if (is_of_interest or could_win(trial, TIE)) and (plan := planned(trial, False)):
+            plans.append(plan)
+        else:
+            unplanned.append(trial)
+    # Rewrites are chosen anew only for a mesh that they failed on, until one fits.
+    failed = (trial for trial in unplanned if trial.best.recipe and could_win(trial, _AGAIN))
+    anew = filter(None, (planned(trial, True) for trial in failed))
+    return [*plans, *itertools.islice(anew, 1)]
 
 
 def _splits_for_nothing(plan: TunedPlan, best: TunedPlan) -> bool:
@@ -227,47 +242,6 @@ def _mesh_of(args: Sequence[Any], count: int, given: AnyMesh | None) -> AnyMesh 
             "Give that many, or pass its shape in place of that argument."
         )
     return mesh
-
-
-def _ranked(found: list[Trial]) -> list[Trial]:
-    tied = (1 + _TIE) * min((trial.best.seconds for trial in found if trial.best.over <= 0), default=0)
-    return sorted(found, key=lambda trial: (max(trial.best.over, 0), max(trial.best.seconds, tied)))
-
-
-def _screened(trials: Trials, own: AnyMesh | None, count: int, named: Axes, chip: Hardware, bar: Any) -> list[Trial]:
-    """The best first. A step may refuse some sizes of the axes that it names, but not all."""
-    errors = []
-
-    def screen(trials: Trials | StagedTrials, mesh: AnyMesh | Grid) -> Trial | None:
-        try:
-            return trials.on(AbstractMesh(*mesh[::-1]) if isinstance(mesh, Grid) else mesh)
-        except ValueError as error:
-            errors.append(error)
-            return None
-        finally:
-            bar.update()
-
-    def on_each(meshes: Sequence[AnyMesh | Grid]) -> list[Trial]:
-        return [trial for mesh in meshes if (trial := screen(trials, mesh))]
-
-    asked = trials.pipelines if named else ()
-    found = for_a_pipeline(trials, count, asked[0], chip, screen) if asked and asked[0].axes == named else []
-    if found:
-        return _ranked(found)
-    if (experts := trials.experts) and named == (experts.axis,):
-        # The rest of the step is free to use that axis, so a large one needs no further spare one.
-        found, needs_spares = _ranked(for_experts(experts, count, chip, functools.partial(screen, trials))), False
-    else:
-        found = _ranked(on_each([own] if own else first_meshes(count, named, chip, trials.largest)))
-        needs_spares = bool(named)
-    if not found:
-        raise errors[0]
-    if own:
-        return _ranked(found + on_its_own_mesh(trials, found[0], own, screen))
-    if needs_spares or found[0].variables <= _SMALL_STEP:
-        finer = finer_meshes(found[0].grid, named, chip, _FINER_MESHES)
-        found = _ranked(found + on_each([grid for grid in finer if all(grid != t.grid for t in found)]))
-    return found if asked else _ranked(found + in_stages(trials, found[0], named, chip, screen))
 
 
 def _planned(make: Callable[..., TunedPlan], trial: Trial, options: Options, anew: bool) -> TunedPlan | None:

@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh
 
 from jdist._cost.machine import Machine
 from jdist._fit.judge import FIRST_PRICE, Candidate, Judge
-from jdist._fit.search import Lessons, Search
+from jdist._fit.search import Lessons, Search, affordable
 from jdist._ir.graph import DEVICE
 from jdist._layout.grid import AnyMesh, Axes, Grid, Shape
 from jdist._layout.layout import Layout
@@ -121,6 +121,11 @@ class Trials:
         return max(((v.nbytes, v.ndim, v.shape) for v in values), default=(0, 0, ()))[2]
 
     @property
+    def affordable(self) -> float:
+        """How many plans of the step are a fair amount of work."""
+        return affordable(self._captured[0].graph) if self._captured else math.inf
+
+    @property
     def unit(self) -> float:
         """The seconds of a byte at a price of 1, as the first mesh showed them."""
         assert self._price
@@ -160,8 +165,11 @@ class Trials:
         if leader and leader.recipe and leader.over <= 0 and problem.rewrites and not lean:
             probe = Search(judge._replace(unit=self.unit))
             borrowed = probe.start(source, leader.recipe, max(leader.price, LOWEST_PRICE))
-            if borrowed and is_behind(borrowed, leader):
-                return problem.trial(borrowed, probe)
+            # A large step has too few tries left to find other rewrites from the start.
+            is_last = borrowed and borrowed.over <= 0 and LATER_EFFORT * self.affordable < _LATER_TRIES
+            if borrowed and (is_last or is_behind(borrowed, leader)):
+                self._leader = min(leader, borrowed, key=lambda its: its.rank)
+                return problem.trial(borrowed, probe, len(source.graph.nodes))
         model = judge.model(source)
         found = self._as_written(source, model, judge, lean, problem.rewrites)
         search = Search(judge._replace(unit=self.unit), problem.state)
@@ -209,6 +217,14 @@ class Trials:
         for earlier in self._searches if within < math.inf else ():
             search.learn(earlier)
         return search.run(LATER_EFFORT, within)
+
+
+def is_much_the_same(candidate: Candidate, leader: Candidate) -> bool:
+    """Whether the same rewrites take about as long on its mesh, and about as much memory."""
+    is_as_fast = math.isclose(candidate.seconds, leader.seconds, rel_tol=_SLACK)
+    return (
+        candidate.recipe == leader.recipe and is_as_fast and math.isclose(candidate.peak, leader.peak, rel_tol=_BEHIND)
+    )
 
 
 def is_behind(candidate: Candidate, leader: Candidate) -> bool:
