@@ -15,6 +15,7 @@ from jdist._compiler.hlo import Module
 from jdist._compiler.schedule import ON_HOST
 from tests.compiler_programs import PROGRAMS, layers, shaped
 from tests.helpers import S0, S1, R
+from tests.test_prices import in_a_row, padded, rolled
 
 pytestmark = pytest.mark.gpu_compiler
 
@@ -168,6 +169,13 @@ def test_a_gradient_compiles_as_explained(program):
     report = compiled(program)
     assert_as_explained(report)
     assert report.exposed_seconds < 1.25 * report.predicted.exposed_seconds
+
+
+@pytest.mark.parametrize("sweep", [rolled, padded])
+def test_the_gradient_of_unrolled_sweeps_holds_a_field_for_each(sweep):
+    report = compiled(lambda mesh: (gradient(in_a_row(sweep, 8)), [shaped(mesh, (64, 2048, 2048), [S0, S0])]))
+    assert_as_explained(report, share=0.25)
+    assert report.seconds == pytest.approx(report.predicted.seconds, rel=0.3)
 
 
 @pytest.mark.parametrize(

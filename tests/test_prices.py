@@ -1,6 +1,7 @@
 """The price of each kind of op, against bounds that follow from a chip's data sheet."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -116,3 +117,38 @@ def test_attention_is_priced_as_a_kernel_that_skips_what_is_masked():
 def test_a_grouped_product_reads_the_matrix_of_every_group():
     args = array(256, 4096), array(128, 4096, 4096), array(128, dtype="int32")
     assert seconds(lax.ragged_dot, *args) >= 2**32 / H100.memory_bandwidth
+
+
+def rolled(u):
+    return jnp.tanh(u + 0.1 * sum(jnp.roll(u, shift, dim) for shift in (1, -1) for dim in (1, 2)))
+
+
+def padded(u):
+    p = jnp.pad(u, ((0, 0), (1, 1), (1, 1)))
+    return jnp.tanh(p[:, 2:, 1:-1] + p[:, :-2, 1:-1] + p[:, 1:-1, 2:] + p[:, 1:-1, :-2])
+
+
+def updated(u):
+    return u.at[:, 1:-1, 1:-1].set((u[:, 2:, 1:-1] + u[:, :-2, 1:-1] + u[:, 1:-1, 2:] + u[:, 1:-1, :-2]) / 4)
+
+
+def in_a_row(sweep, count):
+    return lambda u: functools.reduce(lambda u, _: sweep(u), range(count), u)
+
+
+def passes_over(fn, devices, *shape):
+    """Its time, in readings of one device's block."""
+    mesh = AbstractMesh((devices,), ("x",))
+    x = jdist.distribute(array(devices, *shape, dtype="f"), mesh, [jdist.Shard(0)])
+    reading = 4 * math.prod(shape) / (H100.memory_bandwidth * H100.memory_efficiency)
+    return jdist.explain(jdist.spmdize(fn, hardware=H100), x).seconds / reading
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("sweep", [rolled, padded, updated])
+def test_each_sweep_of_a_stencil_reads_and_writes_the_field(sweep, devices):
+    assert 2 * 8 <= passes_over(in_a_row(sweep, 8), devices, 2**13, 2**13) <= 4.5 * 8
+
+
+def test_a_prefix_scan_writes_each_of_its_levels():
+    assert 5 <= passes_over(functools.partial(lax.associative_scan, jnp.add, axis=1), 2, 2**13, 2**13) <= 10

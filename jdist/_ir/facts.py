@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from jax import lax
 
 from jdist._ir.graph import Graph, Node, Value
+from jdist._rules.repeats import Repeats
 from jdist._rules.rule import Rule
 
 Rules = Mapping[Node, Rule | None]
@@ -75,6 +76,7 @@ def buffers(graph: Graph, rules: Rules) -> set[Value]:
     found: set[Value] = set()
     views: set[Value] = set()
     fed: dict[Value, dict[Value, None]] = {}  # The buffers that a fused value is computed from.
+    repeated = _repeated(graph, rules)
 
     def is_loop(node: Node) -> bool:
         rule = rules[node]
@@ -102,13 +104,26 @@ def buffers(graph: Graph, rules: Rules) -> set[Value]:
                 # XLA computes a value again for each user, as long as that reads no more than storing it would.
                 read = sum(source.nbytes for source in sources if source.nbytes > _CACHED_SHARE * value.nbytes)
                 costly = len(users) > 1 and read > 1.5 * value.nbytes
-                stored = costly or not all(map(is_loop, users))
+                stored = costly or (value in repeated and bool(sources)) or not all(map(is_loop, users))
             # A loop's operands are buffers, and so is all that its body reads from outside.
             if stored or (not node.traits.identity and any(user.scope is not node.scope for user in users)):
                 found.add(value)
             else:
                 fed[value] = sources
     return found | _kept_for_backward(graph, found)
+
+
+def _repeated(graph: Graph, rules: Rules) -> set[Value]:
+    repeats = Repeats()
+    for node in reversed(graph.nodes):
+        rule, traits = rules[node], node.traits
+        if traits.shifts and rule and not rule.flops:
+            repeats.shift(node.ins, node.outs, rule.reads)
+        elif traits.view or (rule and rule.pointwise):
+            repeats.compute(node.ins, node.outs, is_cheap=traits.steps == 1)
+        else:
+            repeats.read(node.ins)
+    return repeats.stored
 
 
 def _kept_for_backward(graph: Graph, stored: set[Value]) -> set[Value]:

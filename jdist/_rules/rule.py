@@ -85,6 +85,8 @@ class Rule:
         overlapped: the share of that cost which travels while the op computes.
         scratch: the bytes that `lower` holds beside its operands and results, given their blocks' shapes and the
             number of ways that each factor is sharded.
+        reads: how often it reads each element of each operand, if it is a fused chain of ops.
+        spills: the bytes that it writes to memory and reads back by itself, on global arrays.
         feeds: pairs of factors. Sharding the first, in the operands, shards the second in the results. The second may
             also be sharded alone, from replicated operands.
         loops: whether `lower` communicates inside a loop of its own.
@@ -117,6 +119,8 @@ class Rule:
     scratch: Callable[[Sequence[Shape], Mapping[Factor, int]], int] | None = None
     feeds: tuple[tuple[Factor, Factor], ...] = ()
     loops: bool = False
+    reads: tuple[float, ...] = ()
+    spills: float = 0
 
     @functools.cached_property
     def reduced(self) -> frozenset[Factor]:

@@ -1,5 +1,7 @@
 """The memory traffic of each op, once the compiler has fused it with its neighbours."""
 
+import math
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 from jdist._ir import facts
@@ -32,7 +34,7 @@ class Fusion:
         for node in graph.nodes:
             if self._is_heavy(node) and node.traits.form == "product":
                 self._fuse_around(node)
-        self._read: set[tuple[Value, Any]] = set()
+        self._read: dict[tuple[Value, Any], float] = defaultdict(float)  # The share of a buffer that a loop has read.
         self._loops = self._find_loops()
         self.traffic = {node: self._traffic(node) for node in graph.nodes}
 
@@ -47,12 +49,17 @@ class Fusion:
         return bool(node.primitive and rule and not (rule.flops or rule.reduced or node.control) and traits.fuses)
 
     def _find_waves(self) -> None:
-        """An op's wave counts the products, reductions and links on the longest path to it."""
+        """An op's wave counts the products, reductions, links and shifts of buffers on the longest path to it."""
         ready: dict[Value, int] = {}
         for node in self._graph.nodes:
-            wave = max((ready.get(v, 0) for v in node.ins), default=0)
+            waits = filter(self._is_made_by_loop, node.ins) if node.traits.shifts else ()
+            wave = max((*(ready.get(v, 0) for v in node.ins), *(ready[v] + 1 for v in waits)), default=0)
             self._wave[node] = node.scope, wave
             ready |= dict.fromkeys(node.outs, wave + (not (node.traits.identity or self._is_elementwise(node))))
+
+    def _is_made_by_loop(self, value: Value) -> bool:
+        source = self._source(value)
+        return bool(source in self._stored and source.producer and self._is_elementwise(source.producer))
 
     def _only_user(self, value: Value) -> Node | None:
         users = {user for user, _ in self._graph.uses(value)}
@@ -112,10 +119,10 @@ class Fusion:
             return Traffic((*reads, *(v.dtype.itemsize * (v in self._stored) for v in node.outs)), True)
         moved = [v.dtype.itemsize * self._new_reads(v, node) for v in node.ins]
         moved += [v.dtype.itemsize * (v in self._stored) for v in node.outs]
+        if (rule := self._rules[node]) and rule.spills:
+            moved[-1] += 2 * rule.spills / math.prod(values[-1].shape)
         if traits.in_place:
             moved[0], moved[-1] = 0, moved[-1] * node.ins[traits.in_place].nbytes / max(values[0].nbytes, 1)
-        elif traits.selects:
-            moved[0] *= min(1, node.outs[0].nbytes / max(values[0].nbytes, 1))
         launches = not self._stored.isdisjoint(node.outs) and not self._follows_product(node)
         return Traffic(tuple(moved), launches)
 
@@ -139,17 +146,19 @@ class Fusion:
     def _follows_product(self, node: Node) -> bool:
         return any(v not in self._stored and v.producer and self._is_heavy(v.producer) for v in node.ins)
 
-    def _new_reads(self, value: Value, node: Node) -> int:
-        """How many of the loops that compute `node` do not hold `value` already."""
+    def _new_reads(self, value: Value, node: Node) -> float:
+        """The share of `value` that each loop which computes `node` does not hold already, over all those loops."""
         if value not in self._stored:
             return 0
+        is_part = node.traits.selects and value is node.ins[0]
+        share = min(1, node.outs[0].nbytes / max(value.nbytes, 1)) if is_part else 1
         while (maker := value.producer) and maker.traits.identity:
             value = maker.ins[0]
         made_in = self._loops[maker] if maker and self._is_elementwise(maker) and not maker.traits.in_place else ()
-        loops = [loop for loop in self._loops[node] if (value, loop) not in self._read and loop not in made_in]
-        if not node.traits.selects:
-            self._read.update((value, loop) for loop in loops)
-        return len(loops)
+        new = {loop: min(share, 1 - self._read[value, loop]) for loop in self._loops[node] if loop not in made_in}
+        for loop, its in new.items():
+            self._read[value, loop] += its
+        return math.fsum(new.values())
 
     def _is_made_for(self, link: Node) -> bool:
         """Whether the slice is computed straight into its stack."""

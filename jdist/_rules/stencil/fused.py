@@ -13,6 +13,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from jdist._layout.grid import Grid
 from jdist._rules.registry import rule
+from jdist._rules.repeats import Repeats
 from jdist._rules.rule import Factor, Factors, Op, Rule, Site, sizes_of
 from jdist._rules.stencil.halos import CannotShardError
 from jdist._rules.stencil.passage import Passage, Place
@@ -81,6 +82,15 @@ class Stencil:
         }
         return Context(factors, periodic, dict(self.sizes))
 
+    @functools.cached_property
+    def repeats(self) -> Repeats:
+        found = Repeats()
+        found.stored.update(self.placed)
+        found.read(self.results)
+        for step in reversed(self.steps):
+            (found.compute if step.kind == "map" else found.shift)(step.ins, [step.out])
+        return found
+
     def dims(self, values: Sequence[Any]) -> tuple[Factors, ...]:
         return tuple(self.context.factors[value] for value in values)
 
@@ -147,6 +157,7 @@ def _passage(stencil: Stencil, ways: tuple[tuple[Factor, int], ...]) -> Passage 
 @rule("stencil")
 def _stencil(op: Op) -> Rule:
     stencil: Stencil = op.params["stencil"]
+    share = op.outs[0].nbytes / stencil.results[0].nbytes  # Of the arrays that were traced, if this is a tile.
 
     def lower(site: Site) -> list[Array]:
         passage, names = stencil.passage({factor: site.grid.size(axes) for factor, axes in site.sharded.items()})
@@ -159,7 +170,9 @@ def _stencil(op: Op) -> Rule:
 
     def scratch(_: Any, ways: Mapping[Factor, int]) -> int:
         passage = stencil.passage(ways)[0]
-        return passage.held if passage else 0
+        # Steps that follow one another take turns with the result's buffer.
+        between = max((v.nbytes for v in stencil.repeats.stored if v not in stencil.placed), default=0)
+        return (passage.held if passage else 0) + round(share * between / math.prod(ways.values()))
 
     @functools.cache
     def on_tile(factor: Factor, size: int) -> Mapping[str, Any] | None:
@@ -173,5 +186,14 @@ def _stencil(op: Op) -> Rule:
     dims = stencil.dims(stencil.sources), stencil.dims(stencil.results)
     cost = functools.cache(stencil.received)
     return Rule(
-        *dims, linear, lower=lower, cost=cost, flops=stencil.flops, masks=False, resized=resized, scratch=scratch
+        *dims,
+        linear,
+        lower=lower,
+        cost=cost,
+        flops=stencil.flops,
+        masks=False,
+        resized=resized,
+        scratch=scratch,
+        reads=tuple(map(stencil.repeats.reads, stencil.sources)),
+        spills=share * sum(value.nbytes for value in stencil.repeats.stored),
     )
