@@ -16,7 +16,7 @@ class Traits(NamedTuple):
         identity: whether it leaves the block as it is, so that the compiler never sees it.
         in_place: if its result is its first operand with a part overwritten, the position of the update.
         selects: whether it reads only a part of its first operand.
-        shifts: whether it moves elements to other positions, which another thread of the same loop would compute.
+        shifts: whether it moves elements by an offset, to where another thread of the same loop would compute them.
         stores: for a link, whether values wait in it from trip to trip, or from one pass to the other.
         stacks: for a link, whether it adds or takes a leading dim.
         fuses: whether XLA can compute it inside the loop of its user, with no buffer for its result.
@@ -74,7 +74,7 @@ _TABLE = _table(
     ("dynamic_update_slice", {"in_place": 1}),
     ("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max", {"in_place": 2}),
     ("dynamic_slice gather take slice", {"selects": True}),
-    ("slice pad concatenate roll rev stencil", {"shifts": True}),
+    ("slice pad concatenate roll stencil", {"shifts": True}),
     ("xs ys hold", {"stores": True}),
     ("xs ys", {"stacks": True}),
     ("sort top_k cumsum cumprod cummax cummin cumlogsumexp gather take to_memory", {"fuses": False}),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 # XLA stores a value rather than compute each of its elements more often than this.
-_MOST = 3.5
+_MOST = 2.5
 
 
 class Repeats:
@@ -16,6 +16,8 @@ class Repeats:
         self.stored: set[Any] = set()
         self._shifted: dict[Any, float] = defaultdict(float)
         self._unshifted: dict[Any, float] = defaultdict(float)
+        self._users: dict[Any, list[Any]] = defaultdict(list)
+        self._cheap: set[Any] = set()  # The cheap functions of one array of their size.
 
     def reads(self, value: Any) -> float:
         """How often a loop reads each of its elements."""
@@ -26,16 +28,28 @@ class Repeats:
         for i, value in enumerate(ins):
             each = times[i] if times else min(_size(outs[0]) / _size(value), 1)
             self._shifted[value] += each * self._computations(outs)
+            self._users[value].append(None)
 
     def compute(self, ins: Sequence[Any], outs: Sequence[Any], is_cheap: bool = True) -> None:
         """An elementwise op. Of a cheap function of one array, it is the array that is stored."""
-        if self._computations(outs) > _MOST and (not is_cheap or sum(bool(v.ndim) for v in ins) > 1):
-            self.stored.update(outs)
-        self.read(ins, self._computations(outs))
+        arrays, times = [value for value in ins if value.ndim], self._computations(outs)
+        if is_cheap and len(arrays) <= 1:
+            self._cheap.update(out for out in outs if arrays and _size(out) == _size(arrays[0]))
+        elif times > _MOST:
+            self.stored.update(map(self._last, outs))
+            times = 1
+        self.read(ins, times, outs[0])
 
-    def read(self, ins: Sequence[Any], times: float = 1) -> None:
+    def read(self, ins: Sequence[Any], times: float = 1, user: Any = None) -> None:
         for value in ins:
             self._unshifted[value] = max(self._unshifted[value], times)
+            self._users[value].append(user)
+
+    def _last(self, value: Any) -> Any:
+        """The end of the chain of cheap functions that alone read it."""
+        while len(users := self._users[value]) == 1 and users[0] in self._cheap:
+            value = users[0]
+        return value
 
     def _computations(self, outs: Sequence[Any]) -> float:
         return max([1, *(self.reads(value) for value in outs if value not in self.stored)])

@@ -53,4 +53,4 @@ def _roll(op: Op) -> Rule:
         ]
         return [jnp.concatenate(pieces, dim)]
 
-    return Rule((same_dims(x),), (same_dims(x),), ((0,),), lower=lower, cost=cost)
+    return Rule((same_dims(x),), (same_dims(x),), ((0,),), lower=lower, cost=cost, reads=(2,))

@@ -85,7 +85,7 @@ class Rule:
         overlapped: the share of that cost which travels while the op computes.
         scratch: the bytes that `lower` holds beside its operands and results, given their blocks' shapes and the
             number of ways that each factor is sharded.
-        reads: how often it reads each element of each operand, if it is a fused chain of ops.
+        reads: for an op that is made of several shifts, at how many offsets it reads each operand.
         spills: the bytes that it writes to memory and reads back by itself, on global arrays.
         feeds: pairs of factors. Sharding the first, in the operands, shards the second in the results. The second may
             also be sharded alone, from replicated operands.
