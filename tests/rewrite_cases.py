@@ -102,6 +102,14 @@ def sinkhorn():
     return jax.grad(loss), normal(128, 2), [normal(256, 2)], 0.25
 
 
+def contrastive_loss():
+    def loss(w, x, y):
+        logits = (x @ w[0]) @ (y @ w[1]).T
+        return -sum(jnp.diag(jax.nn.log_softmax(logits, dim)).mean() for dim in (0, 1))
+
+    return jax.value_and_grad(loss), [normal(4, 4) / 2, normal(3, 4) / 2], [normal(1002, 4), normal(1002, 3)], 0.3
+
+
 def two_rows_and_a_large_vocabulary():
     def loss(w, x, y):
         logits = (jnp.tanh(x @ w[0]) @ w[1]) @ w[2]
@@ -128,6 +136,7 @@ CASES = [
     messages_on_a_graph,
     rays_with_random_samples,
     sinkhorn,
+    contrastive_loss,
     two_rows_and_a_large_vocabulary,
     a_checkpoint_that_is_not_enough,
 ]

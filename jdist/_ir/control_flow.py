@@ -107,6 +107,9 @@ def _branches(reader: _Reader, jaxprs: Sequence[Any], ins: Sequence[Value], eqn:
 
 
 def _cond(importer: Inliner, eqn: Any, ins: list[Value], at: At) -> list[Value]:
+    # Mosaic compiles only the bodies of kernels. `jnp.diag` has a branch for it, which multiplies by a whole mask.
+    if eqn.params.get("branches_platforms") == (("mosaic",), None):
+        return importer.call(eqn.params["branches"][1], ins[1:], at)
     reader = _Reader(importer, "cond", at, len(eqn.params["branches"]))
     reader.link("predicate", ins[:1], [], at.scope)
     outs = _branches(reader, eqn.params["branches"], ins[1:], eqn)
