@@ -206,3 +206,10 @@ def test_calibrated_hardware_can_be_planned_for_and_saved(tmp_path):
     chip = jdist.calibrate(jax.devices()[:2])
     jdist.tune(STEP, *SHAPES, devices=2, hardware=chip).save(tmp_path / "plan.json")
     assert jdist.load_plan(tmp_path / "plan.json", STEP, *SHAPES).hardware == chip
+
+
+@pytest.mark.parametrize(("kept", "advised"), [(1 << 20, True), (1, False)])
+def test_donation_is_advised_where_it_would_help(kept, advised):
+    with pytest.raises(ValueError, match="no plan fits") as refusal:
+        jdist.tune(lambda x: jnp.sort(x)[:kept], jax.ShapeDtypeStruct((1 << 20,), "f"), devices=1, memory=1e6)
+    assert ("Donate the" in str(refusal.value)) == advised

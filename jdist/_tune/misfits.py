@@ -41,7 +41,8 @@ class Misfit(NamedTuple):
             if enough
             else ["More devices would not make it fit."] * (named is not None)
         )
-        advice += ["Donate the arguments that it updates."] * (not best.usage.donated)
+        saved = 0 if best.usage.donated else min(best.usage.arguments, best.usage.results)
+        advice += ["Donate the arguments that it updates."] * (saved > max(best.over, 0) / 10)
         advice += ["Or allow rewrites."] * (not options.rewrite)
         first = f"tune: no plan fits in the {amount(trials.capacity)} of memory of each of {count:,} devices."
         return "\n".join([f"{first} The nearest, {where}, {needs}:", *lines, " ".join(advice) or "Take more devices."])
