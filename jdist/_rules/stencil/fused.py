@@ -12,6 +12,7 @@ from jax.extend.core import Primitive
 from scipy.cluster.hierarchy import DisjointSet
 
 from jdist._layout.grid import Grid
+from jdist._reshard.target import current
 from jdist._rules.registry import rule
 from jdist._rules.repeats import Repeats
 from jdist._rules.rule import Factor, Factors, Op, Rule, Site, sizes_of
@@ -22,6 +23,10 @@ from jdist._rules.stencil.steps import Context, Step
 # Only the pass that finds stencils makes it, and its rule lowers it.
 stencil_p = Primitive("stencil")
 stencil_p.multiple_results = True
+
+# Run as a transpose, a gradient needs no masks for the devices at the edges, but may send its corners. XLA on CPU
+# computes each mask again for each reader, and so is faster with that many times the bytes. On a GPU it is not.
+_WORTH_ON_CPU = 1.05
 
 
 @dataclass(frozen=True)
@@ -111,12 +116,14 @@ class Stencil:
         alike = len(pairs) == len(names) == len(set(names.values())) and all(None not in pair for pair in pairs)
         return {f: g for f, g in names.items() if all(f in dims for dims in ours)} if alike else None
 
-    def passage(self, ways: Mapping[Factor, int]) -> tuple[Passage | None, Mapping[Factor, Factor] | None]:
-        """The one that receives less; and if that is the transpose's, its names for the factors."""
+    def passage(
+        self, ways: Mapping[Factor, int], share: float = 1
+    ) -> tuple[Passage | None, Mapping[Factor, Factor] | None]:
+        """The transpose's, with its names for the factors, if it receives less than that `share`. Or else its own."""
         own, names = _passage(self, tuple(sorted(ways.items()))), self._mirrored
         if self.transposed and names and set(ways) <= set(names):
             other = _passage(self.transposed, tuple(sorted((names[f], k) for f, k in ways.items())))
-            if other and (not own or other.received < own.received):
+            if other and (not own or other.received < share * own.received):
                 return other, names
         return own, None
 
@@ -160,7 +167,8 @@ def _stencil(op: Op) -> Rule:
     share = op.outs[0].nbytes / stencil.results[0].nbytes  # Of the arrays that were traced, if this is a tile.
 
     def lower(site: Site) -> list[Array]:
-        passage, names = stencil.passage({factor: site.grid.size(axes) for factor, axes in site.sharded.items()})
+        ways = {factor: site.grid.size(axes) for factor, axes in site.sharded.items()}
+        passage, names = stencil.passage(ways, _WORTH_ON_CPU if current().chip == "cpu" else 1)
         assert passage
         is_wide = any(step.out.dtype.itemsize > 4 and step.out.dtype != "complex64" for step in stencil.steps)
         with jax.enable_x64(jax.enable_x64.value or is_wide):
